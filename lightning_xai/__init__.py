@@ -1,0 +1,1 @@
+"""Do your model's explanations survive distribution shift?"""

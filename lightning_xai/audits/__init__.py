@@ -1,0 +1,1 @@
+"""The callbacks: what is measured, a file each."""

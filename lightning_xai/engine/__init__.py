@@ -1,0 +1,1 @@
+"""The one pass: choose samples, call the model, probe, gather."""

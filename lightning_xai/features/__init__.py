@@ -1,0 +1,1 @@
+"""How an input divides into features, and how one is masked."""
