@@ -1,14 +1,18 @@
 """The result of an audit, from which every output is made."""
 
+import html
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from lightning_xai.reporting.shapes import Section
+from lightning_xai.reporting import store
+from lightning_xai.reporting.shapes import Finding, Section
 
 TABLE_COLUMNS = ["audit", "split", "explainer", "stat", "value", "low", "high", "n"]
 SAMPLE_COLUMNS = ["audit", "split", "index", "label", "prediction", "explainer", "stat", "value"]
+FAILED_COLUMN = "failed_sanity"
 
 
 @dataclass(eq=False, repr=False)
@@ -36,10 +40,58 @@ class Report:
         return {f"{section.name}/{s.path}": s.value for section in self.sections for s in section.stats}
 
     def table(self) -> pd.DataFrame:
-        """Every stat with its 95% interval and its number of samples."""
+        """Every stat with its 95% interval and its number of samples.
+
+        Where an explainer failed a sanity check, a further column, `failed_sanity`, marks its rows.
+        """
         rows = [
             (section.name, s.split, s.explainer, s.stat, s.value, s.low, s.high, s.n)
             for section in self.sections
             for s in section.stats
         ]
-        return pd.DataFrame(rows, columns=TABLE_COLUMNS).astype({"low": float, "high": float})
+        table = pd.DataFrame(rows, columns=TABLE_COLUMNS).astype({"low": float, "high": float})
+        if failed := self.failed():
+            table[FAILED_COLUMN] = table["explainer"].isin(list(failed))
+        return table
+
+    def failed(self) -> dict[str, str]:
+        """The explainers that failed a sanity check, each with the reasons."""
+        reasons: dict[str, list[str]] = {}
+        for section in self.sections:
+            for failure in section.failed:
+                reasons.setdefault(failure.explainer, []).append(failure.reason.rstrip("."))
+        return {explainer: "; ".join(parts) for explainer, parts in reasons.items()}
+
+    def findings(self) -> list[tuple[Section, Finding]]:
+        """Every finding with its section, warnings first."""
+        found = [(section, finding) for section in self.sections for finding in section.findings]
+        return sorted(found, key=lambda pair: ["warning", "ok", "note"].index(pair[1].level))
+
+    def save(self, folder: str | Path) -> None:
+        """Write `report.json` and a Parquet file of samples. A kill at any moment leaves a whole report."""
+        store.write(Path(folder), vars(self))
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Report":
+        """Read a saved report. Of a run's folder, read the test report, else the validation report."""
+        return cls(**store.read(store.locate(Path(folder))))
+
+    def to_html(self, path: str | Path) -> None:
+        """Write the report as one page that needs no server or network."""
+        from lightning_xai.reporting.page import render
+
+        store.write_atomically(Path(path), render(self).encode())
+
+    def __repr__(self) -> str:
+        from lightning_xai.reporting.terminal import render
+
+        return render(self)
+
+    def _repr_html_(self) -> str:
+        from lightning_xai.reporting.page import render
+
+        # A frame keeps the page's styles and the notebook's apart.
+        return (
+            f'<iframe title="Explanation audit" srcdoc="{html.escape(render(self))}" '
+            'style="width:100%;height:48rem;border:1px solid #d9dde3;border-radius:8px"></iframe>'
+        )

@@ -1,0 +1,72 @@
+"""How names and numbers are written, in every output."""
+
+import hashlib
+import json
+import re
+from collections.abc import Container
+from typing import Any
+
+from lightning_xai.reporting.shapes import CLEAN
+
+FAILED_MARK = "(failed check)"
+
+
+def number(value: float) -> str:
+    """Three decimals for scores; counts, prices and small p-values keep their meaning too."""
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    if 0 < abs(value) < 0.0005:
+        return f"{value:.1e}"
+    return f"{value + 0.0:.{3 if abs(value) < 10 else 1}f}"
+
+
+def interval(low: float | None, high: float | None) -> str:
+    return "" if low is None or high is None else f"[{number(low)}, {number(high)}]"
+
+
+def plain(value: Any) -> str:
+    """A setting, or a fact about a sample."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def split_name(split: str) -> str:
+    return f"clean ({CLEAN})" if split == CLEAN else split
+
+
+def marked(label: str, explainer: str, failed: Container[str]) -> str:
+    """The label of something that comes from an explainer, marked if that failed a sanity check."""
+    return f"{label or explainer} {FAILED_MARK}" if explainer in failed else label
+
+
+def printable(text: str) -> str:
+    """Control characters in a name would steer a terminal, or break an SVG file."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
+def shorten(text: str, width: int) -> str:
+    """Cut out the middle, since names often differ only at their end."""
+    text = printable(text)
+    keep = (width - 3) // 2
+    return text if len(text) <= width else f"{text[: width - 3 - keep]}...{text[-keep:]}"
+
+
+def slug(name: str) -> str:
+    """A name that is safe as part of a path. Different names stay different."""
+    safe = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:48]
+    return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+
+
+def run_line(about: dict[str, Any]) -> list[str]:
+    """The few facts that say which run this is."""
+    stage = {"val": "validation", "test": "test"}.get(about.get("stage", ""))
+    parts = [
+        f"{about['parameters']:,} parameters" if about.get("parameters") else None,
+        stage and f"{stage} data",
+        f"epoch {about['epoch']}" if about.get("epoch") is not None else None,
+        f"seed {about['train_seed']}" if about.get("train_seed") is not None else None,
+    ]
+    return [part for part in parts if part]
