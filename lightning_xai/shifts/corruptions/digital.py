@@ -1,9 +1,12 @@
 """Contrast, elastic transform, pixelation and JPEG compression."""
 
+import io
+
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
-from torchvision.transforms.v2.functional import jpeg
 
 from lightning_xai.shifts.corruptions.draws import Draws
 from lightning_xai.shifts.corruptions.filters import gaussian_blur
@@ -89,5 +92,13 @@ def _scaled_centres(rows: int, boxes: int, device: torch.device) -> Tensor:
 
 @recipe(cifar=(80, 65, 58, 50, 40), imagenet=(25, 18, 15, 10, 7), needs_colour=True)
 def jpeg_compression(images: Tensor, draws: Draws, quality: int) -> Tensor:
-    # The codec runs on the host, so every device gets the same artefacts.
-    return jpeg(to_levels(images).byte().cpu(), quality).to(images).div_(255)
+    # Pillow's codec, since torchvision's is deprecated. It runs on the host for every device.
+    photos = to_levels(images).byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+    decoded = np.stack([_through_jpeg(photo, quality) for photo in photos])
+    return torch.from_numpy(decoded).to(images.device).permute(0, 3, 1, 2).to(images.dtype).div_(255)
+
+
+def _through_jpeg(photo: np.ndarray, quality: int) -> np.ndarray:
+    file = io.BytesIO()
+    Image.fromarray(photo[..., 0] if photo.shape[2] == 1 else photo).save(file, "JPEG", quality=quality)
+    return np.asarray(Image.open(file, formats=["JPEG"])).reshape(photo.shape)
