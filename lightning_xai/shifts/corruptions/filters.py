@@ -66,6 +66,8 @@ def streak(images: Tensor, radius: int, sigma: float, degrees: Tensor) -> Tensor
 
 def zoom(images: Tensor, factor: float) -> Tensor:
     """Enlarge about the centre, keeping the size."""
+    if factor == 1:
+        return images
     height, width = images.shape[-2:]
     middle = _centre(images, math.ceil(height / factor), math.ceil(width / factor))
     size = [round(side * factor) for side in middle.shape[-2:]]

@@ -46,12 +46,12 @@ def snow(
 
 
 @recipe(
-    cifar=((1, 0.2, 0.2), (1, 0.3, 0.2), (0.9, 0.4, 0.2), (0.85, 0.4, 0.2), (0.75, 0.45, 0.2)),
+    cifar=((1, 0.2, 5), (1, 0.3, 5), (0.9, 0.4, 5), (0.85, 0.4, 5), (0.75, 0.45, 5)),
     imagenet=((1, 0.4, 1), (0.8, 0.6, 1), (0.7, 0.7, 1), (0.65, 0.7, 1), (0.6, 0.75, 1)),
     needs_colour=True,
 )
-def frost(images: Tensor, draws: Draws, clarity: float, cover: float, scale: float) -> Tensor:
-    layer = ice(draws, *images.shape[-2:], scale)
+def frost(images: Tensor, draws: Draws, clarity: float, cover: float, shrink: int) -> Tensor:
+    layer = ice(draws, *images.shape[-2:], shrink)
     return images.mul_(clarity).add_(cover * (layer if images.shape[1] == 3 else luminance(layer)))
 
 
