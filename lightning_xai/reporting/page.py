@@ -1,9 +1,67 @@
-"""The report as one self-contained page."""
+"""The report as one self-contained page, with no script and nothing to fetch."""
 
-import html
+import base64
+import functools
+from typing import Any
 
+import jinja2
+import numpy as np
+from matplotlib.colors import Normalize, to_hex
+
+from lightning_xai.reporting import figures, pictures, summary, words
+from lightning_xai.reporting.drawing import panel_svgs
 from lightning_xai.reporting.report import Report
+from lightning_xai.reporting.shapes import Curve, Grid
+
+PANEL_WIDTHS = {1: 420, 2: 420, 3: 340, 4: 264}  # By the number of panels in a row.
 
 
-def render(report: Report) -> str:
-    return f'<!doctype html><meta charset="utf-8"><pre>{html.escape(str(report))}</pre>'
+def render(report: Report, *, framed: bool = False) -> str:
+    trends = [
+        figure
+        for section in report.sections
+        for figure in figures.curve_figures(report, figures.trend_curves(report, section))
+    ]
+    return fill("report.html", report=report, failed=report.failed(), trends=trends, framed=framed)
+
+
+def fill(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(values)
+
+
+def _panels(figure: figures.Figure[Curve]) -> dict[str, Any]:
+    count = len(figure.panels)
+    columns = count if count <= 4 else 3 if count in (5, 6, 9) else 4
+    svgs = panel_svgs(figure, PANEL_WIDTHS[columns])
+    urls = [f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}" for svg in svgs]
+    return {"columns": columns, "width": PANEL_WIDTHS[columns], "urls": urls}
+
+
+def _shade(value: float, scale: Normalize) -> str:
+    return f"background:{to_hex(pictures.SHADES(scale(value)))};color:{pictures.ink_on(scale(value))}"
+
+
+def _heat_map(grid: Grid, scale: Normalize) -> str:
+    return pictures.data_url(pictures.coloured(scale(np.array(grid.values, dtype=float))))
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("lightning_xai.reporting"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(
+        figures=figures,
+        pictures=pictures,
+        summary=summary,
+        words=words,
+        panels_of=_panels,
+        scale_of=lambda figure: Normalize(*figures.value_range(figure.panels)),
+        shade=_shade,
+        heat_map=_heat_map,
+    )
+    return templates

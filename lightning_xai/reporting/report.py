@@ -74,7 +74,7 @@ class Report:
     @classmethod
     def load(cls, folder: str | Path) -> "Report":
         """Read a saved report. Of a run's folder, read the test report, else the validation report."""
-        return cls(**store.read(store.locate(Path(folder))))
+        return cls(**store.read(store.locate(Path(folder))[0]))
 
     def to_html(self, path: str | Path) -> None:
         """Write the report as one page that needs no server or network."""
@@ -92,6 +92,6 @@ class Report:
 
         # A frame keeps the page's styles and the notebook's apart.
         return (
-            f'<iframe title="Explanation audit" srcdoc="{html.escape(render(self))}" '
+            f'<iframe title="Explanation audit" srcdoc="{html.escape(render(self, framed=True))}" '
             'style="width:100%;height:48rem;border:1px solid #d9dde3;border-radius:8px"></iframe>'
         )

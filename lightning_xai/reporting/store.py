@@ -53,14 +53,12 @@ def sample_files(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if SAMPLES.fullmatch(path.name)]
 
 
-def locate(path: Path) -> Path:
-    """The `report.json` meant by a run's folder, a report's folder or the file itself."""
+def locate(path: Path) -> list[Path]:
+    """Each `report.json` meant by a run's folder, a report's folder or the file itself, best first."""
     if path.suffix == ".json" and path.is_file():
-        return path
-    candidates = [path / place / INDEX for place in PLACES]
-    for candidate in candidates:
-        if candidate.is_file():
-            return candidate
+        return [path]
+    if found := [path / place / INDEX for place in PLACES if (path / place / INDEX).is_file()]:
+        return found
     raise FileNotFoundError(
         f"No report in {path}: there is no {INDEX} in it, or in its xai/test or xai/val. "
         "Give the folder of one run, or a folder written by Report.save()."

@@ -1,8 +1,10 @@
-"""The headline stats of a section, laid out as a table."""
+"""What the outputs show of a section: its stats as a table, and its examples in order."""
 
 from dataclasses import dataclass
 
-from lightning_xai.reporting.shapes import CLEAN, Section, Stat
+from lightning_xai.reporting.shapes import CLEAN, Example, Section, Stat
+
+MOST_LADDER_SPLITS = 6
 
 
 @dataclass(frozen=True)
@@ -19,16 +21,28 @@ class Row:
 
 
 def headline_stats(section: Section) -> list[Stat]:
-    return [stat for stat in section.stats if stat.logged and stat.stat in section.headline]
+    return [s for name in section.headline for s in section.stats if s.logged and s.stat == name]
 
 
-def headline_table(section: Section) -> tuple[list[str], list[Row]]:
-    """The stats that have a value, and a row for each explainer and split, the clean split first."""
-    stats = headline_stats(section)
+def pivot(stats: list[Stat]) -> tuple[list[str], list[Row]]:
+    """The names of the stats, and a row for each explainer and split, the clean split first."""
     cells: dict[tuple[str, str], dict[str, Stat]] = {}
     for stat in stats:
         cells.setdefault((stat.split, stat.explainer), {})[stat.stat] = stat
     explainers = list(dict.fromkeys(stat.explainer for stat in stats))
     rows = [Row(split, explainer, found) for (split, explainer), found in cells.items()]
     rows.sort(key=lambda row: (explainers.index(row.explainer), row.split != CLEAN))
-    return [name for name in section.headline if any(name in row.stats for row in rows)], rows
+    return list(dict.fromkeys(stat.stat for stat in stats)), rows
+
+
+def examples_by_split(section: Section, group: str) -> dict[str, list[Example]]:
+    """The examples of a group, lowest rank first. A ladder's are cut to keep pages and uploads small."""
+    splits: dict[str, list[Example]] = {}
+    for example in section.examples:
+        if example.group == group and example.views:
+            splits.setdefault(example.split, []).append(example)
+    unlogged = {s.split for s in section.stats} - {s.split for s in section.stats if s.logged}
+    shown = [split for split in splits if split not in unlogged]
+    rest = [split for split in splits if split in unlogged]
+    shown += rest[:: -(-len(rest) // MOST_LADDER_SPLITS) or 1]
+    return {split: sorted(splits[split], key=lambda example: example.rank) for split in shown}

@@ -5,7 +5,7 @@ from collections.abc import Container
 
 from lightning_xai.reporting.report import Report
 from lightning_xai.reporting.shapes import Section, Stat
-from lightning_xai.reporting.summary import Row, headline_table
+from lightning_xai.reporting.summary import Row, headline_stats, pivot
 from lightning_xai.reporting.words import interval, marked, number, printable, run_line, shorten
 
 WIDTH = 100
@@ -52,7 +52,7 @@ def _lines(names: list[str], rows: list[Row], failed: Container[str]) -> list[st
 
 def _table(section: Section, failed: Container[str]) -> list[str]:
     """As many stats side by side as fit; the rest continue below."""
-    names, rows = headline_table(section)
+    names, rows = pivot(headline_stats(section))
     lines: list[str] = []
     while names:
         count = len(names)

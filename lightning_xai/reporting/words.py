@@ -6,6 +6,8 @@ import re
 from collections.abc import Container
 from typing import Any
 
+import pandas as pd
+
 from lightning_xai.reporting.shapes import CLEAN
 
 FAILED_MARK = "(failed check)"
@@ -70,3 +72,11 @@ def run_line(about: dict[str, Any]) -> list[str]:
         f"seed {about['train_seed']}" if about.get("train_seed") is not None else None,
     ]
     return [part for part in parts if part]
+
+
+def class_name(value: Any, about: dict[str, Any]) -> str | None:
+    """The name of a label or a prediction, or its number where the run knew no names."""
+    if pd.isna(value) or value < 0:
+        return None
+    classes = about.get("classes") or []
+    return str(classes[int(value)] if value < len(classes) else int(value))

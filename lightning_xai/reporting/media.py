@@ -1,0 +1,86 @@
+"""The figures and galleries that go to loggers, each under its key."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+from PIL import Image
+
+from lightning_xai.reporting import drawing, pictures
+from lightning_xai.reporting.figures import Figure, curve_figures, grid_figures
+from lightning_xai.reporting.report import Report
+from lightning_xai.reporting.shapes import Example
+from lightning_xai.reporting.summary import examples_by_split
+from lightning_xai.reporting.words import marked, plain, slug, split_name
+
+MOST_EXAMPLES = 16
+GROUPS = {
+    "gallery": ("Examples", "Samples beside their maps; stronger colour marks what mattered more."),
+    "worst": ("Worst samples", "Where this audit saw the most trouble on each split."),
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    key: str
+    audit: str
+    title: str
+    caption: str
+    figure: Figure
+
+    def picture(self) -> Image.Image:
+        return drawing.picture(self.figure)
+
+
+@dataclass(frozen=True)
+class Gallery:
+    key: str
+    audit: str
+    title: str
+    caption: str
+    examples: list[Example]
+
+    def strips(self) -> list[tuple[Image.Image, str]]:
+        """A picture and a caption for each example. Empty for text and tables."""
+        if not all(view.image or view.heat for example in self.examples for view in example.views):
+            return []
+        return [(pictures.strip(example.views), _caption(example)) for example in self.examples]
+
+    def picture(self) -> Image.Image | None:
+        strips = self.strips()
+        return pictures.stack(strips) if strips else None
+
+
+def media_of(report: Report, stage: str) -> list[Plot | Gallery]:
+    """Nothing is drawn until it is asked for. W&B makes file paths of keys, so they hold only safe names."""
+    failed = report.failed()
+    media: list[Plot | Gallery] = []
+    for section in report.sections:
+        figures: list[Figure] = [*curve_figures(report, section.curves), *grid_figures(report, section.grids)]
+        for figure in figures:
+            key = key_of(stage, section.name, figure.key)
+            media.append(Plot(key, section.name, figure.title, figure.caption, figure))
+        for group, (title, caption) in GROUPS.items():
+            # In turn, so that every split is seen before any is seen twice.
+            turns = itertools.zip_longest(*examples_by_split(section, group).values())
+            chosen = [example for turn in turns for example in turn if example][:MOST_EXAMPLES]
+            examples = [_marked(example, failed) for example in chosen]
+            if examples:
+                media.append(
+                    Gallery(key_of(stage, section.name, group), section.name, title, caption, examples)
+                )
+    return media
+
+
+def key_of(stage: str, audit: str, name: str) -> str:
+    return f"{stage}_{slug(audit)}/{slug(name)}"
+
+
+def _marked(example: Example, failed: dict[str, str]) -> Example:
+    return replace(
+        example, views=[replace(v, label=marked(v.label, v.explainer, failed)) for v in example.views]
+    )
+
+
+def _caption(example: Example) -> str:
+    facts = [f"{name} {plain(fact)}" for name, fact in example.facts.items()]
+    return "; ".join([f"{split_name(example.split)}, sample {example.index}", *facts, *example.tags])
