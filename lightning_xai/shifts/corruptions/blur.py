@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai.shifts.corruptions.draws import Draws
-from lightning_xai.shifts.corruptions.filters import bell, correlate, gaussian_blur, streak, zoom
+from lightning_xai.shifts.corruptions.filters import bell, correlate, gaussian_blur, mean_zoom, streak
 from lightning_xai.shifts.corruptions.pixels import to_levels, truncate
 from lightning_xai.shifts.corruptions.recipe import recipe
 
@@ -69,8 +69,4 @@ def motion_blur(images: Tensor, draws: Draws, radius: int, sigma: float) -> Tens
 )
 def zoom_blur(images: Tensor, draws: Draws, stop: float, step: float) -> Tensor:
     # Through float error `arange` includes `stop` for 1.06 and 1.11, as it did for the published images.
-    factors = np.arange(1, stop, step).tolist()
-    total = images.clone()
-    for factor in factors:
-        total += zoom(images, factor)
-    return total.div_(len(factors) + 1)
+    return mean_zoom(images, [1, *np.arange(1, stop, step).tolist()])

@@ -1,11 +1,11 @@
 """Spatial filters that several corruptions share."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from scipy.fft import next_fast_len
 from torch import Tensor
 
@@ -64,16 +64,26 @@ def streak(images: Tensor, radius: int, sigma: float, degrees: Tensor) -> Tensor
     return correlate(images, kernels.view(-1, 1, side, side), "edge")
 
 
-def zoom(images: Tensor, factor: float) -> Tensor:
-    """Enlarge about the centre, keeping the size."""
+def mean_zoom(images: Tensor, factors: Sequence[float]) -> Tensor:
+    """Average the bilinear enlargements of each image about its centre, keeping the size."""
+    # Mixing whole rows, with the axis being stretched outermost, is faster than `interpolate`.
+    by_row = images.permute(2, 0, 1, 3).contiguous()
+    total = by_row.new_zeros(by_row.transpose(0, 3).shape)
+    for factor in factors:
+        total += _stretch(_stretch(by_row, factor).transpose(0, 3).contiguous(), factor)
+    return total.div_(len(factors)).permute(1, 2, 3, 0).contiguous()
+
+
+def _stretch(lines: Tensor, factor: float) -> Tensor:
+    """Enlarge the middle of the first axis, with its end points pinned as in ``scipy.ndimage.zoom``."""
     if factor == 1:
-        return images
-    height, width = images.shape[-2:]
-    middle = _centre(images, math.ceil(height / factor), math.ceil(width / factor))
-    size = [round(side * factor) for side in middle.shape[-2:]]
-    return _centre(F.interpolate(middle, size, mode="bilinear", align_corners=True), height, width)
-
-
-def _centre(images: Tensor, height: int, width: int) -> Tensor:
-    top, left = (images.shape[-2] - height) // 2, (images.shape[-1] - width) // 2
-    return images[..., top : top + height, left : left + width]
+        return lines
+    length = len(lines)
+    kept = math.ceil(length / factor)
+    grown = round(kept * factor)
+    positions = np.linspace(0, kept - 1, grown)[(grown - length) // 2 :][:length] + (length - kept) // 2
+    before, after = (
+        lines.index_select(0, torch.from_numpy(rounded.astype(np.int64)).to(lines.device))
+        for rounded in (np.floor(positions), np.ceil(positions))
+    )
+    return after.sub_(before).mul_(lines.new_tensor(positions % 1).view(-1, 1, 1, 1)).add_(before)

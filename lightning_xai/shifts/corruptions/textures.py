@@ -41,7 +41,7 @@ def ice(draws: Draws, height: int, width: int, stride: int) -> Tensor:
     """Every ``stride``-th pixel of a random part of a frosted pane, ``(B, 3, H, W)`` in [0, 1].
 
     Brightness, contrast and tint vary over the range of the benchmark's photographs, of which the
-    darker ones are the bluer and the harsher.
+    darker ones tend to be bluer and harsher.
     """
     top, left = draws.integers(0, _PANE_SIDE, 2, 1).unbind(1)
     rows = (top + stride * torch.arange(height, device=top.device)) % _PANE_SIDE
@@ -49,7 +49,8 @@ def ice(draws: Draws, height: int, width: int, stride: int) -> Tensor:
     crystals = _pane().to(top.device)[rows[:, None, :, None], columns[:, None, None]]
     darkness = draws.uniform(0, 1, 1, 1, 1)
     colour = torch.cat([0.8 - 0.5 * darkness, 0.81 - 0.33 * darkness, 0.84 - 0.31 * darkness], 1)
-    return (colour + (0.065 + 0.06 * darkness) * crystals).clamp_(0, 1)
+    contrast = (0.06 + 0.055 * darkness) * draws.uniform(0.6, 1.4, 1, 1, 1)
+    return (colour + contrast * crystals).clamp_(0, 1)
 
 
 @cache

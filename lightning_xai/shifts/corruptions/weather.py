@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.shifts.corruptions.draws import Draws
-from lightning_xai.shifts.corruptions.filters import streak, zoom
+from lightning_xai.shifts.corruptions.filters import mean_zoom, streak
 from lightning_xai.shifts.corruptions.pixels import luminance, to_levels, truncate
 from lightning_xai.shifts.corruptions.recipe import recipe
 from lightning_xai.shifts.corruptions.textures import ice, plasma
@@ -38,7 +38,7 @@ def snow(
     sigma: float,
     clarity: float,
 ) -> Tensor:
-    field = zoom(draws.normal(1, *images.shape[-2:]).mul_(spread).add_(mean), flake_size)
+    field = mean_zoom(draws.normal(1, *images.shape[-2:]).mul_(spread).add_(mean), [flake_size])
     flakes = truncate(field * (field >= threshold))
     flakes = to_levels(streak(flakes, radius, sigma, draws.uniform(-135, -45))).div_(255)
     glare = images.maximum(1.5 * luminance(images) + 0.5)
@@ -51,7 +51,8 @@ def snow(
     needs_colour=True,
 )
 def frost(images: Tensor, draws: Draws, clarity: float, cover: float, shrink: int) -> Tensor:
-    layer = ice(draws, *images.shape[-2:], shrink)
+    height, width = images.shape[-2:]
+    layer = ice(draws, height, width, shrink)
     return images.mul_(clarity).add_(cover * (layer if images.shape[1] == 3 else luminance(layer)))
 
 
@@ -60,8 +61,9 @@ def frost(images: Tensor, draws: Draws, clarity: float, cover: float, shrink: in
     imagenet=((1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4)),
 )
 def fog(images: Tensor, draws: Draws, density: float, decay: float) -> Tensor:
+    height, width = images.shape[-2:]
     peak = images.amax((1, 2, 3), keepdim=True)
-    return images.add_(density * plasma(draws, *images.shape[-2:], decay)).mul_(peak / (peak + density))
+    return images.add_(density * plasma(draws, height, width, decay)).mul_(peak / (peak + density))
 
 
 @recipe(cifar=(0.05, 0.1, 0.15, 0.2, 0.3), imagenet=(0.1, 0.2, 0.3, 0.4, 0.5), needs_colour=True)
