@@ -36,7 +36,7 @@ SEVERITIES: tuple[int, ...] = (1, 2, 3, 4, 5)
 # Undoing a normalisation leaves pixels slightly outside [0, 1].
 _RANGE_SLACK = 1e-3
 # Values worked on at once. A CPU is fastest on what fits its cache; elsewhere this only bounds memory.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**20, 2**24
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**19, 2**24
 
 
 def check(name: str, severity: int) -> None:
