@@ -50,7 +50,8 @@ def trainer(epochs=1):
         ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
         (CLEAN.replace(",", "\t"), {}),
         (CLEAN.replace(",", " , "), {}),
-        ("sep=;\n" + CLEAN.replace(",", ";").replace(".", ","), {"decimal": ","}),
+        ("sep=;\n" + CLEAN.replace(",", ";").replace(".", ","), {}),
+        (CLEAN.replace("price", "PRICE").replace("New ", "New\u00a0"), {}),
         ("Prices, 2024\n\n" + CLEAN + ",,\n\n", {}),
         (CLEAN.replace("\n", ",\n"), {}),
         (CLEAN.replace("\n,", "\nN/A,").replace("-3", "\u22123"), {}),
@@ -66,7 +67,8 @@ def test_files_as_people_save_them(text, options):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (CLEAN.replace(",", ";").replace(".", ","), {}, "Line 2 .* '1,5' .* decimal=','"),
+        ("size;price\n1,500;2\n", {}, "Line 2 .* '1,500' .* decimal=','"),
+        ('price,town\n1,"Bonn\n2,Ulm\n3,Kiel\n', {}, "Line 2 .* opens a quote"),
         (CLEAN.replace(",30", ',"1,030"'), {}, "Line 4 .* '1,030'"),
         (CLEAN.replace(",30", ",thirty"), {}, "Line 4 .* 'thirty' in the column 'price'"),
         (CLEAN.replace(",30", ",inf"), {}, "Line 4 .* 'inf'"),
@@ -76,7 +78,7 @@ def test_files_as_people_save_them(text, options):
         (CLEAN + "4,Bonn, Germany,5\n", {}, "Line 5 .* 4 cell"),
         (CLEAN + "Total,,60.25\n", {}, "Line 5 .* totals"),
         (CLEAN.replace("town", "size"), {}, "Column 2 .* a name of its own"),
-        (CLEAN.replace("price", "Price"), {}, "starts with 'size,town,Price'"),
+        (CLEAN.replace("price", "cost"), {}, "starts with 'size,town,cost'"),
         (CLEAN, {"saved_as": "cp1252"}, "`encoding`"),
         (CLEAN, {"drop": ["city"]}, "no column 'city'"),
         ("size,price\n", {}, "no rows"),

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
+    """A name without what people spell as they please: case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
@@ -14,20 +15,20 @@ def match_outputs(
 ) -> dict[str, int]:
     """The output of each folder, given the names that each output goes by. Never a guess.
 
-    An exact name wins. Failing that, case, spaces, hyphens and underscores do not count.
+    An exact name wins over one that is spelt differently.
     """
     exact, loose = defaultdict(set), defaultdict(set)
     for index, names in enumerate(outputs):
         for name in [*names, ", ".join(names[:-1])] if len(names) > 2 else names:
             exact[name].add(index)
-            loose[_plain(name)].add(index)
+            loose[plain_name(name)].add(index)
     matched, unknown = {}, []
     for folder in sorted(set(folders)):
         wanted = class_map.get(folder, folder)
         if isinstance(wanted, int):
             found = {wanted} if 0 <= wanted < len(outputs) else set()
         else:
-            found = exact.get(wanted) or loose.get(_plain(wanted), set())
+            found = exact.get(wanted) or loose.get(plain_name(wanted), set())
         if len(found) > 1:
             choices = "; ".join(f"{index} ({', '.join(outputs[index])})" for index in sorted(found))
             raise ValueError(

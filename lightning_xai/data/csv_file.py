@@ -3,10 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
+
+from lightning_xai.data.class_names import plain_name
 
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 30
@@ -19,16 +21,21 @@ NUMBER_LIKE = r"(?:[A-Z]{3}\s)?[^\w<>]*\d[\d\s.,'\u2019]*(?:[eE][-+]?\d+|\s[^\W\
 def read_table(
     path: Path,
     target: str,
+    split_by: str | None = None,
     categorical: Sequence[str] = (),
     drop: Sequence[str] = (),
     encoding: str = "utf-8",
-    decimal: str = ".",
+    decimal: str | None = None,
 ) -> pd.DataFrame:
     """Columns of floats or of text, with NaN for gaps, indexed by line number."""
     cells = _cells(path, target, encoding)
-    if unknown := [name for name in (*categorical, *drop) if name not in cells]:
-        raise ValueError(f"{path} has no column {unknown[0]!r}. It has {list(cells)}.")
+    for name in (target, *([split_by] if split_by else []), *categorical, *drop):
+        alike = [name] if name in cells else [own for own in cells if plain_name(own) == plain_name(name)]
+        if len(alike) != 1:
+            raise ValueError(f"{path} has no column {name!r}. It has {list(cells)}.")
+        cells = cells.rename(columns={alike[0]: name})
     cells = cells.drop(columns=list(drop))
+    decimal = decimal or _decimal_mark(cells.drop(columns=list(categorical), errors="ignore"))
     return pd.DataFrame({name: _column(cells[name], path, decimal, name in categorical) for name in cells})
 
 
@@ -43,8 +50,7 @@ def _cells(path: Path, target: str, encoding: str) -> pd.DataFrame:
             "or utf-16."
         ) from error
     start, separator = _header(lines, target, path)
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
-    rows = dict((start + reader.line_num, [cell.strip() for cell in row]) for row in reader)  # noqa: C402
+    rows = dict(_rows(lines, start, separator, path))
     names = rows.pop(min(rows))
     rows = {line: row for line, row in rows.items() if any(row) and row != names}
     if not rows:
@@ -70,6 +76,28 @@ def _cells(path: Path, target: str, encoding: str) -> pd.DataFrame:
     return pd.DataFrame(columns, index=list(rows), dtype=object)
 
 
+def _rows(lines: list[str], start: int, separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+    width, line = lines[start].count(separator), start + 1
+    unclosed = "opens a quote that swallows the rows below it. Close or remove the quote."
+    try:
+        for row in reader:
+            if any("\n" in cell and cell.partition("\n")[2].count(separator) >= width for cell in row):
+                raise ValueError(f"Line {line} of {path} {unclosed}")
+            yield line, [" ".join(cell.split()) for cell in row]
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"Line {line} of {path} {unclosed} ({error})") from error
+
+
+def _decimal_mark(cells: pd.DataFrame) -> str:
+    """A comma where some number proves it and none has a point. 1,234 alone proves nothing."""
+    values = pd.Series(cells.to_numpy().ravel())
+    commas = values[values.str.contains(",", regex=False)]
+    proven = commas.str.fullmatch(r"[-+]?(?:\d+,(?:\d{1,2}|\d{4,})|0,\d+)").any()
+    return "," if proven and not values.str.fullmatch(r"[-+]?\d*\.\d+").any() else "."
+
+
 def _header(lines: list[str], target: str, path: Path) -> tuple[int, str]:
     """The header is the first line that names the target, which also settles the separator."""
     for start, line in enumerate(lines[:MAX_TITLE_LINES]):
@@ -77,7 +105,7 @@ def _header(lines: list[str], target: str, path: Path) -> tuple[int, str]:
             names = [
                 name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             ]
-            if target in names and sum(map(bool, names)) > 1:
+            if plain_name(target) in map(plain_name, names) and sum(map(bool, names)) > 1:
                 return start, separator
     first = next((line.strip()[:300] for line in lines if line.strip()), "")
     raise ValueError(

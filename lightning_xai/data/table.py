@@ -32,7 +32,7 @@ class CSVDataModule(ShiftDataModule):
         categorical: Columns to read as text though they look like numbers.
         drop: Columns to leave out, such as identifiers.
         encoding: The file's text encoding.
-        decimal: The file's decimal mark.
+        decimal: The file's decimal mark, where its numbers do not show it.
         val_fraction: The share of the middle rows that is held out for validation.
         test_fraction: The share of the middle rows that is held out for testing.
         split_seed: Chooses the held-out rows, apart from the training seed.
@@ -49,7 +49,7 @@ class CSVDataModule(ShiftDataModule):
         categorical: Sequence[str] = (),
         drop: Sequence[str] = (),
         encoding: str = "utf-8",
-        decimal: Literal[".", ","] = ".",
+        decimal: Literal[".", ","] | None = None,
         val_fraction: float = 0.2,
         test_fraction: float = 0.1,
         split_seed: int = 0,
@@ -62,7 +62,9 @@ class CSVDataModule(ShiftDataModule):
             raise ValueError(f"task must be 'regression' or 'classification', not {task!r}.")
         self.where = path or "California Housing"
         if path:
-            self.frame = read_table(Path(path).expanduser(), target, categorical, drop, encoding, decimal)
+            self.frame = read_table(
+                Path(path).expanduser(), target, split_by, categorical, drop, encoding, decimal
+            )
         else:
             self.frame = _california_housing().drop(columns=list(drop))
         self.target = target
