@@ -86,6 +86,11 @@ def trend_curves(report: Report, section: Section) -> list[Curve]:
         for row in rows:
             if row["stat"] == stat:
                 panels.setdefault((stat, row["explainer"]), {}).setdefault(row["split"], []).append(row)
+
+    def line(split: str, points: list[dict]) -> Series:
+        x, y, low, high = ([point[part] for point in points] for part in (clock, "value", "low", "high"))
+        return Series(split, x, y, low, high)
+
     return [
         Curve(
             key="trend",
@@ -93,12 +98,7 @@ def trend_curves(report: Report, section: Section) -> list[Curve]:
             caption="",
             x_label=clock,
             y_label=stat,
-            series=[
-                Series(
-                    split, *([point[part] for point in points] for part in (clock, "value", "low", "high"))
-                )
-                for split, points in lines.items()
-            ],
+            series=[line(split, points) for split, points in lines.items()],
             panel=", ".join(filter(None, (stat, explainer))),
             explainer=explainer,
         )

@@ -13,6 +13,7 @@ from lightning_xai.reporting.summary import examples_by_split
 from lightning_xai.reporting.words import marked, plain, slug, split_name
 
 MOST_EXAMPLES = 16
+SAMPLES = "samples"
 GROUPS = {
     "gallery": ("Examples", "Samples beside their maps; stronger colour marks what mattered more."),
     "worst": ("Worst samples", "Where this audit saw the most trouble on each split."),
@@ -43,7 +44,8 @@ class Gallery:
         """A picture and a caption for each example. Empty for text and tables."""
         if not all(view.image or view.heat for example in self.examples for view in example.views):
             return []
-        return [(pictures.strip(example.views), _caption(example)) for example in self.examples]
+        tiles = max(len(example.views) for example in self.examples)  # W&B wants a list to be of one size.
+        return [(pictures.strip(example.views, tiles), _caption(example)) for example in self.examples]
 
     def picture(self) -> Image.Image | None:
         strips = self.strips()
@@ -56,8 +58,13 @@ def media_of(report: Report, stage: str) -> list[Plot | Gallery]:
     media: list[Plot | Gallery] = []
     for section in report.sections:
         figures: list[Figure] = [*curve_figures(report, section.curves), *grid_figures(report, section.grids)]
+        taken = {*GROUPS, SAMPLES}
         for figure in figures:
-            key = key_of(stage, section.name, figure.key)
+            name = figure.key
+            while name in taken:
+                name += "_figure"
+            taken.add(name)
+            key = key_of(stage, section.name, name)
             media.append(Plot(key, section.name, figure.title, figure.caption, figure))
         for group, (title, caption) in GROUPS.items():
             # In turn, so that every split is seen before any is seen twice.

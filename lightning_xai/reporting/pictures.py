@@ -50,9 +50,9 @@ def data_url(picture: Image.Image) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
-def strip(views: list[View]) -> Image.Image:
+def strip(views: list[View], tiles: int) -> Image.Image:
     """The views side by side, each over its label."""
-    sheet = Image.new("RGB", ((TILE + 6) * len(views), TILE + 6 + 3 * LINE), "white")
+    sheet = Image.new("RGB", ((TILE + 6) * tiles, TILE + 6 + 3 * LINE), "white")
     for place, view in enumerate(views):
         picture = view_picture(view)
         size = [max(1, round(side * TILE / max(picture.size))) for side in picture.size]

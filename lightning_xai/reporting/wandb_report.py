@@ -39,17 +39,16 @@ def publish(folders: Sequence[str | Path]) -> str:
             "Leave it out, or repeat it with a WandbLogger."
         )
     offline = any(run.report.about["wandb"]["offline"] for run in runs)
-    sync = "upload the offline runs with `wandb sync FOLDER/wandb/offline-run-*`, " if offline else ""
+    sync = "upload the offline runs with `wandb sync`, " if offline else ""
+    then = f"{sync}and repeat this command."
     # wandb-workspaces would send its requests even in offline mode.
     if (mode := wandb.setup().settings.mode) in ("offline", "dryrun", "disabled"):
         raise NotPublished(
             f"Nothing was sent: W&B is in {mode} mode. Unset WANDB_MODE (or run `wandb online`), "
-            f"run `wandb login`, {sync}and repeat this command."
+            f"run `wandb login`, {then}"
         )
     if not wandb.login(prompt=False, verify=False):
-        raise NotPublished(
-            f"Nothing was sent: you are not logged in to W&B. Run `wandb login`, {sync}and repeat this command."
-        )
+        raise NotPublished(f"Nothing was sent: you are not logged in to W&B. Run `wandb login`, {then}")
     try:
         entity = (
             "" if all(run.report.about["wandb"]["entity"] for run in runs) else wandb.Api().default_entity
@@ -57,7 +56,7 @@ def publish(folders: Sequence[str | Path]) -> str:
         return _build(comparison, runs, entity or "").save().url
     except (ValueError, wandb.Error) as error:
         raise NotPublished(
-            f"W&B did not take the report: {error}\nCheck `wandb login --verify`, {sync}and repeat this command."
+            f"W&B did not take the report: {error}\nCheck `wandb login --verify`, {then}"
         ) from error
 
 
@@ -69,7 +68,7 @@ def _build(comparison: Comparison, runs: list[Run], default_entity: str) -> wr.R
     sections = {section.name: section for run in reversed(runs) for section in run.report.sections}
     for audit in dict.fromkeys(section.name for run in runs for section in run.report.sections):
         blocks += [wr.H1(sections[audit].title), wr.P(sections[audit].guide)]
-        findings = [
+        findings: list[Any] = [
             f"{run.name}: {finding.text}"
             for run in comparison.runs
             for section, finding in run.report.findings()
@@ -112,7 +111,7 @@ def _charts(runs: list[Run], audit: str) -> list[tuple[str, Any]]:
     for (stage, name, explainer), logged in keys.items():
         title = marked(", ".join(filter(None, (stage, name, explainer))), explainer, failed)
         if stage == "val" and trained:
-            panel = wr.LinePlot(title=title, x=STEP, y=list(logged))
+            panel: Any = wr.LinePlot(title=title, x=STEP, y=list(logged))
         else:
             panel = wr.BarPlot(title=title, metrics=list(logged))
         panels.append((f"{name}: {readings[name]}", panel))
@@ -138,7 +137,12 @@ def _runsets(runs: list[Run], default_entity: str) -> list[wr.Runset]:
         link = run.report.about["wandb"]
         ids.setdefault((run.model, link["entity"] or default_entity, link["project"]), {})[link["id"]] = None
     return [
-        wr.Runset(entity=entity, project=project, name=model, filters=[expr.Metric("ID").isin(list(members))])
+        wr.Runset(
+            entity=entity,
+            project=project,
+            name=model,
+            filters=expr.And(expr.Metric("ID").isin(list(members))),
+        )
         for (model, entity, project), members in ids.items()
     ]
 

@@ -7,7 +7,7 @@ import pandas as pd
 import wandb
 
 from lightning_xai.reporting import store
-from lightning_xai.reporting.media import Plot, key_of, media_of
+from lightning_xai.reporting.media import SAMPLES, Plot, key_of, media_of
 from lightning_xai.reporting.page import fill
 from lightning_xai.reporting.report import Report
 from lightning_xai.reporting.words import class_name, marked, slug
@@ -54,7 +54,7 @@ def log_results(logger: Any, report: Report, stage: str, step: int, folder: Path
         f"{stage}_report/stats": report.table(),
     }
     for audit, samples in report.samples.groupby("audit", sort=False, observed=True):
-        tables[key_of(stage, str(audit), "samples")] = _wide(samples, report)
+        tables[key_of(stage, str(audit), SAMPLES)] = _wide(samples, report)
     logger.log_metrics({key: _table(frame) for key, frame in tables.items()}, step)
 
     run = logger.experiment
