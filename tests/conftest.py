@@ -28,3 +28,9 @@ def weights_root():
 @pytest.fixture(autouse=True)
 def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def no_page(monkeypatch):
+    """For tests of many Trainers that do not look at the page, which takes seconds to draw."""
+    monkeypatch.setattr("lightning_xai.reporting.report.Report.to_html", lambda self, path: None)

@@ -1,0 +1,189 @@
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai import checks
+from lightning_xai.audits.base import Audit, need_classifier, stat
+from lightning_xai.audits.figures import above, below, dots, listed, place, told
+from lightning_xai.engine.probe import Probe
+from lightning_xai.engine.rows import Rows
+from lightning_xai.engine.run import Run
+from lightning_xai.engine.summary import Summary
+from lightning_xai.metrics import calibration, intervals
+from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Grid, Series, Shape
+from lightning_xai.seeding import generator
+
+MOST_CLASSES_SHOWN = 12
+
+
+class Calibration(Audit):
+    """Whether the model's confidence matches how often it is right.
+
+    Args:
+        bins: Equal-width confidence bins of the expected calibration error.
+    """
+
+    prefix = "calibration"
+    title = "Calibration"
+    guide = (
+        "Is the model right as often as it is confident? Under shift it often stays sure while it goes wrong."
+    )
+
+    def __init__(self, bins: int = 15, **common: Any) -> None:
+        super().__init__(**common)
+        self.bins = checks.whole("bins", bins, 1, 1000)
+
+    @property
+    def headline(self) -> Mapping[str, str]:
+        return {
+            "accuracy": "The share of predictions that are right.",
+            "confidence": "The mean probability of the predicted class; it should fall when accuracy does.",
+            "ece": "The mean gap between confidence and accuracy; lower is better.",
+        }
+
+    def settings(self) -> dict[str, Any]:
+        return {"bins": self.bins}
+
+    def prepare(self, run: Run) -> None:
+        need_classifier(run, "Calibration")
+
+    def observe(self, probe: Probe) -> Mapping[str, Tensor]:
+        logs = probe.logits.log_softmax(1)
+        probabilities = logs.exp()
+        if probe.subject.reading.kind == "probabilities":
+            # As given: through a logarithm and back, one that lies on a bin's edge could cross it.
+            probabilities = probe.subject.reading.scores(probe.outputs)
+        scores = {"confidence": probabilities.amax(1)}
+        if probe.labels is not None:
+            truth = probe.labels.clamp(min=0)[:, None]
+            unlabelled = torch.where(probe.labels < 0, torch.nan, 0)
+            errors = probabilities - torch.zeros_like(probabilities).scatter_(1, truth, 1)
+            scores["accuracy"] = probe.correct
+            scores["nll"] = unlabelled - logs.gather(1, truth)[:, 0]
+            scores["brier"] = unlabelled + errors.square().sum(1)
+        return scores
+
+    def summarise(self, summary: Summary) -> Iterable[Shape]:
+        for split, rows in summary.rows.items():
+            yield from stat(split, "confidence", intervals.share(rows["confidence"]))
+            if "accuracy" in rows:
+                yield from stat(split, "accuracy", intervals.share(rows["accuracy"]))
+                yield from stat(split, "nll", intervals.mean(rows["nll"], low=0))
+                yield from stat(split, "brier", intervals.mean(rows["brier"], 0, 2))
+            confidence, correct = _judged(rows)
+            if len(correct):
+                floor = calibration.calibrated_ece(
+                    confidence, self.bins, generator(summary.run.seed, "calibrated")
+                )
+                yield from stat(split, "ece", calibration.ece(confidence, correct, self.bins))
+                yield from stat(split, "ece_if_calibrated", floor)
+
+    def describe(self, summary: Summary) -> Iterable[Shape]:
+        yield from _findings(summary)
+        yield Curve(
+            "confidence",
+            "Accuracy and confidence",
+            "Where confidence stands above accuracy, the model is overconfident.",
+            "",
+            "share",
+            dots("accuracy", summary.across("accuracy")) + dots("confidence", summary.across("confidence")),
+        )
+        if errors := dots("ECE", summary.across("ece")):
+            yield Curve(
+                "ece",
+                "Expected calibration error",
+                "Lower is better. With this many samples even a perfectly calibrated model reads above zero.",
+                "",
+                "ECE",
+                errors + dots("a calibrated model", summary.across("ece_if_calibrated"), control=True),
+            )
+        for split, rows in summary.shown.items():
+            if "accuracy" in rows:
+                yield from self._reliability(split, *_judged(rows))
+        yield _predicted_classes(summary)
+
+    def _reliability(self, split: str, confidence: np.ndarray, correct: np.ndarray) -> Iterable[Curve]:
+        which = calibration.bin_of(confidence, self.bins)
+        filled = [
+            (float(confidence[which == b].mean()), intervals.share(correct[which == b]))
+            for b in np.unique(which)
+        ]
+        points = [(x, y) for x, y in filled if y]
+        if points:
+            x, (y, low, high, _) = (
+                [x for x, _ in points],
+                map(list, zip(*(y for _, y in points), strict=True)),
+            )
+            yield Curve(
+                "reliability",
+                "Reliability",
+                "Points below the diagonal are overconfident, and points above it underconfident.",
+                "confidence",
+                "accuracy",
+                [
+                    Series("model", x, y, low, high),
+                    Series("calibrated", [0.0, 1.0], [0.0, 1.0], control=True),
+                ],
+                panel=split,
+            )
+
+
+def _judged(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Confidence and correctness of the predictions that are known to be right or wrong."""
+    known = np.isfinite(rows["_correct"])
+    return rows["confidence"][known], rows["_correct"][known]
+
+
+def _predicted_classes(summary: Summary) -> Shape:
+    names = summary.run.classes
+    shares = {
+        split: np.bincount(rows["_prediction"][rows["_finite"]], minlength=len(names))
+        / max(1, rows["_finite"].sum())
+        for split, rows in summary.shown.items()
+    }
+    shown = np.sort(np.argsort(-np.max(list(shares.values()), 0), kind="stable")[:MOST_CLASSES_SHOWN])
+    return Grid(
+        "predicted_classes",
+        "Predicted classes",
+        "The share of each split that is given each class. A shift that piles up on a few classes shows a bias.",
+        [[float(share[number]) for share in shares.values()] for number in shown],
+        rows=[names[number] for number in shown],
+        columns=list(shares),
+    )
+
+
+def _findings(summary: Summary) -> Iterable[Finding]:
+    accuracy = summary.get(CLEAN, "accuracy")
+    if accuracy and (fallen := [s for s in summary.across("accuracy", clean=False) if below(s, accuracy)]):
+        worst = min(fallen, key=lambda s: s.value)
+        yield Finding(
+            "warning",
+            f"Accuracy falls on {listed(s.split for s in fallen)}: from {told(accuracy, '.1%')} on clean data to "
+            f"{told(worst, '.1%')} on {worst.split}.",
+        )
+    error, floor = summary.get(CLEAN, "ece"), summary.get(CLEAN, "ece_if_calibrated")
+    confidence = summary.get(CLEAN, "confidence")
+    if error and floor and accuracy and confidence:
+        numbers = f"ECE {told(error, '.3f')}, where a calibrated model would read {floor.value:.3f} from {error.n:,} samples"
+        if error.value > (floor.high or 0):
+            side = "overconfident" if confidence.value > accuracy.value else "underconfident"
+            yield Finding("note", f"On {place(CLEAN)} the model is {side}: {numbers}.")
+        else:
+            yield Finding("ok", f"On {place(CLEAN)} no miscalibration shows: {numbers}.")
+    novel = {name for name, shift in summary.shifts.items() if shift.novel}
+    if worse := [s for s in summary.across("ece", clean=False) if s.split not in novel and above(s, error)]:
+        worst = max(worse, key=lambda s: s.value)
+        yield Finding(
+            "warning",
+            f"Calibration worsens on {listed(s.split for s in worse)}: ECE reaches {told(worst, '.3f')} on {worst.split}.",
+        )
+    if sure := [s for s in summary.across("confidence") if s.split in novel and above(s, 0.5)]:
+        worst = max(sure, key=lambda s: s.value)
+        yield Finding(
+            "warning",
+            f"The model stays confident on classes that it has never seen ({listed(s.split for s in sure)}), where "
+            f"every prediction is wrong: {told(worst, '.0%')} on {worst.split}.",
+        )

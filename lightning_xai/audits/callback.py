@@ -1,0 +1,78 @@
+"""The Lightning hooks. The first audit of a Trainer hands them to one `Session`, which serves all of them."""
+
+from typing import Any
+
+import lightning.pytorch as lightning
+import pytorch_lightning
+
+from lightning_xai.audits.session import Session
+
+
+class AuditCallback(lightning.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """A callback to both packages: each one's Trainer accepts only its own base class."""
+
+    _session: Session | None = None
+
+    @property
+    def state_key(self) -> str:
+        # Nothing is stored under it. It only has to differ between audits of one class.
+        return f"{type(self).__qualname__}@{id(self)}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_session"}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        audits: list[Any] = [
+            callback for callback in trainer.callbacks if isinstance(callback, AuditCallback)
+        ]
+        self._session = Session(audits, trainer) if self is audits[0] and stage != "predict" else None
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._session = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._session:
+            self._session.start_training()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        if self._session and self._session.without_validation and trainer.is_last_batch:
+            self._session.measure()
+            self._session.log()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._session and self._session.without_validation:
+            self._session.close_pass()
+
+    # The first batch-end hook sees the weights that validation sees, in whatever order weights are averaged in.
+    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        if self._session and not trainer.sanity_checking:
+            self._session.measure()
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._session and not trainer.sanity_checking:
+            self._session.measure()
+            self._session.log()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._session and not trainer.sanity_checking:
+            self._session.close_pass()
+
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+    on_test_end = on_validation_end
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._session:
+            self._session.finish()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._session:
+            self._session.interrupted(exception)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._session:
+            self._session.record.save_history(checkpoint)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._session and self._session.fitting:
+            self._session.record.load_history(checkpoint)

@@ -1,0 +1,131 @@
+"""How the model is called, and where in its output the prediction lies. Both are settled once."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_xai.engine.adapter import Adapter
+from lightning_xai.features.inputs import Inputs
+
+Call = Callable[[Inputs], Any]
+OUTPUT_KEYS = (
+    "logits",
+    "logit",
+    "out",
+    "output",
+    "outputs",
+    "preds",
+    "pred",
+    "prediction",
+    "y_hat",
+    "probs",
+    "scores",
+)
+TOKEN_KEYS = ("attention_mask", "token_type_ids")
+FORWARD_LINE = "`adapter=Adapter(forward=lambda model, inputs: model.net(inputs))`"
+
+
+def ways_to_call(model: nn.Module, adapter: Adapter, sample: Inputs) -> Iterator[Call]:
+    """The plausible calls, likeliest first."""
+    function = _function(model, adapter)
+    if sample.key is None or (callable(adapter.forward) and isinstance(function, partial)):
+        yield lambda inputs: function(inputs.native())
+    if sample.key is None:
+        return
+    parameters = _parameters(function)
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+    def by_name(names: list[str]) -> Call:
+        return lambda inputs: function(
+            **{str(inputs.key): inputs.restore(inputs.values)},
+            **{name: inputs.extras[name] for name in names},
+        )
+
+    named = [name for name in sample.extras if name in parameters]
+    if sample.key in parameters or open_ended:
+        yield by_name(
+            [name for name in sample.extras if name in named or (open_ended and name in TOKEN_KEYS)]
+        )
+    if len(parameters) > 1 and "attention_mask" in sample.extras and "attention_mask" not in named:
+        yield lambda inputs: function(inputs.values, inputs.extras["attention_mask"])
+    yield lambda inputs: function(
+        inputs.restore(inputs.values), **{name: inputs.extras[name] for name in named}
+    )
+    yield lambda inputs: function(inputs.native())
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    function = getattr(function, "_orig_mod", function)
+    forward = function.forward if isinstance(function, nn.Module) else function
+    return {} if isinstance(forward, torch._C.ScriptMethod) else inspect.signature(forward).parameters
+
+
+def _function(model: nn.Module, adapter: Adapter) -> Callable[..., Any]:
+    if isinstance(adapter.forward, str):
+        return attrgetter(adapter.forward)(model)
+    if adapter.forward is not None:
+        required = [p for p in _parameters(adapter.forward).values() if p.default is p.empty]
+        takes_model = len(required) == 2 and not isinstance(adapter.forward, nn.Module)
+        return partial(adapter.forward, model) if takes_model else partial(adapter.forward)
+    owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
+    if owner.__name__ in ("Module", "LightningModule") and "forward" not in vars(model):
+        child = next(
+            (name for name, part in model.named_children() if any(True for _ in part.parameters())), "net"
+        )
+        raise TypeError(
+            f"{type(model).__name__} has no `forward`. Say how to call it by adding "
+            f"{FORWARD_LINE.replace('.net(', f'.{child}(')}."
+        )
+    return model
+
+
+def _fields(output: Any) -> Mapping[Any, Any]:
+    if isinstance(output, Mapping):
+        return output
+    if hasattr(output, "logits"):
+        return {"logits": output.logits}
+    if isinstance(output, tuple | list):
+        return dict(enumerate(output))
+    return vars(output) if is_dataclass(output) else {None: output}
+
+
+def output_reader(output: Any, count: int) -> Callable[[Any], Tensor]:
+    """A function that picks the prediction from outputs like this one, made from `count` samples."""
+    fields = _fields(output)
+    rows = {key: value for key, value in fields.items() if _is_rows(value, count)}
+    if not rows:
+        shapes = [tuple(value.shape) for value in fields.values() if isinstance(value, Tensor)]
+        raise TypeError(
+            f"The model must give one row of scores for each sample, but for {count} it gave "
+            f"{shapes or type(output).__name__}. Pick them out with {FORWARD_LINE}."
+        )
+    named = [key for key in OUTPUT_KEYS if key in rows]
+    heads = [key for key in rows if not any(_feeds(rows[key], other) for other in rows.values())]
+    key = (named or heads)[0]
+    return lambda output: _fields(output)[key]
+
+
+def _is_rows(value: Any, count: int) -> bool:
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return False
+    return (
+        value.squeeze().ndim <= 1 if count == 1 else value.shape[:1] == (count,) and value.squeeze().ndim <= 2
+    )
+
+
+def _feeds(features: Tensor, head: Tensor) -> bool:
+    """Whether `head` is computed from `features`, as in a returned `(embedding, logits)`."""
+    # A confidence or a per-sample loss is also computed from the logits, but has one column.
+    if (
+        features.shape == head.shape
+        or head.squeeze().ndim < 2
+        or not (features.requires_grad and head.requires_grad)
+    ):
+        return False
+    return torch.autograd.grad(head.sum(), features, retain_graph=True, allow_unused=True)[0] is not None

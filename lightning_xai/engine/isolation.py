@@ -1,0 +1,84 @@
+"""One context in which the model can be probed and after which training goes on as if it had not been."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
+
+from lightning_xai.seeding import keeping_random_state
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower()
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and ("can't allocate memory" in text or "out of memory" in text)
+    )
+
+
+@contextmanager
+def isolated(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Evaluation mode with autograd available. Random state, train flags and buffers are put back."""
+    with ExitStack() as stack:
+        stack.enter_context(keeping_random_state(device))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(_restoring(model))
+        # Hooks added after compilation would never fire. Asking for the stance imports the compiler.
+        if any(_is_compiled(module) for module in model.modules()):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # Reentrant checkpointing refuses `autograd.grad`; it only saves memory, so call straight through.
+        stack.enter_context(mock.patch.object(CheckpointFunction, "apply", _call_through))
+        # cuDNN's recurrent layers have no backward pass in evaluation mode.
+        if device.type == "cuda" and any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            stack.callback(torch._C._set_cudnn_enabled, torch.backends.cudnn.enabled)
+            torch._C._set_cudnn_enabled(False)
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise torch.OutOfMemoryError(
+                "The audit ran out of memory. Lower `chunk_size`, the most inputs in one model call: try `chunk_size=8`."
+            ) from error
+
+
+def _call_through(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+    return function(*args)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    forward = vars(module).get("forward", getattr(type(module), "forward", None))
+    marked = hasattr(forward, "_torchdynamo_orig_callable")
+    return marked or hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+
+
+@contextmanager
+def _restoring(model: nn.Module) -> Iterator[None]:
+    # Each module's own flag: `model.train()` would unfreeze a frozen BatchNorm.
+    flags = [(module, module.training) for module in model.modules()]
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if not nn.parameter.is_lazy(buffer)
+    ]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in flags:
+            module.training = training
+        for module, name, buffer, saved in buffers:
+            module._buffers[name] = buffer
+            # Through `.data`, which a graph that is waiting for its backward pass does not notice.
+            with torch.inference_mode(buffer.is_inference()):
+                if (
+                    buffer.shape == saved.shape
+                    and buffer.layout == torch.strided
+                    and 0 not in buffer.stride()
+                ):
+                    buffer.data.copy_(saved)

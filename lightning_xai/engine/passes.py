@@ -1,0 +1,132 @@
+"""One pass over the data that serves several audits."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from tqdm.auto import tqdm
+
+from lightning_xai.checks import NotApplicable
+from lightning_xai.engine import ladder
+from lightning_xai.engine.probe import Probe
+from lightning_xai.engine.rows import Rows, joined, long_form, to_rows
+from lightning_xai.engine.run import Run, within
+from lightning_xai.engine.splits import Split, default_shifts, probes
+from lightning_xai.engine.summary import section
+from lightning_xai.explainers.trace import Reader
+from lightning_xai.reporting.shapes import CLEAN, Section
+from lightning_xai.shifts.kinds import Shift
+
+if TYPE_CHECKING:
+    from lightning_xai.audits.base import Audit
+
+
+@dataclass
+class Job:
+    """An audit with the shifts and the sample count that it has in this pass."""
+
+    audit: "Audit"
+    shifts: Mapping[str, Shift] | None
+    count: int
+
+
+class Pass:
+    def __init__(self, run: Run, jobs: Sequence[Job]) -> None:
+        self.run = run
+        self.counts: dict[Audit, int] = {}
+        self.shifts: dict[Audit, dict[str, Shift]] = {}
+        self.splits: list[Split] = []
+        for job in jobs:
+            self._admit(job)
+        if not self.counts:
+            raise NotApplicable(" ".join(run.notes))
+        for split in self.splits:
+            split.open(run, max(self.counts[audit] for audit in split.audits))
+
+    def _admit(self, job: Job) -> None:
+        audit, run = job.audit, self.run
+        try:
+            audit.prepare(run)
+        except NotApplicable as error:
+            if not audit.optional:
+                raise
+            run.note(f"{type(audit).__name__} was left out. {error}")
+            return
+        shifts = default_shifts(run) if job.shifts is None else job.shifts
+        shifts = ladder.with_floor(shifts, bool(ladder.rungs(shifts)) and run.known_normalisation is not None)
+        self.counts[audit] = job.count
+        self.shifts[audit] = {
+            name: shift for name, shift in shifts.items() if audit.observes(run, name, shift)
+        }
+        run.readers += [(reader, job.count) for reader in audit.active if isinstance(reader, Reader)]
+        # One example of each corruption is enough.
+        run.gallery.quota |= {name: int(level == 3) for name, (_, level) in ladder.rungs(shifts).items()}
+        for name, shift in self.shifts[audit].items():
+            split = next((s for s in self.splits if s.name == name and s.shift == shift), None)
+            if split is None:
+                self.splits.append(split := Split(name, shift))
+            split.audits.append(audit)
+
+    def rehearse(self) -> None:
+        """Try every audit on two samples, so that what cannot work fails before any training."""
+        probe = self.run.make_probe(self.run.first).head(2)
+        for audit in self.counts:
+            audit.rehearse(probe)
+
+    def complete(self) -> tuple[list[Section], list[pd.DataFrame]]:
+        run = self.run
+        for audit, count in self.counts.items():
+            audit.fit(run, count)
+        gathered = run.host.ranks.gather((self._observe(), dict(run.gallery.kept)))
+        sections, frames = [], []
+        for audit, count in self.counts.items():
+            names = [CLEAN, *self.shifts[audit]]
+            rows = {
+                name: joined(parts.get((audit.name, name), []) for parts, _ in gathered) for name in names
+            }
+            examples = run.gallery.merged(audit.name, [kept for _, kept in gathered])
+            sections.append(section(audit, run, rows, self.shifts[audit], count, examples))
+            frames += long_form(audit.name, rows)
+        return sections, frames
+
+    def _observe(self) -> dict[tuple[str, str], list[Rows]]:
+        run, count = self.run, max(self.counts.values())
+        parts: defaultdict[tuple[str, str], list[Rows]] = defaultdict(list)
+        with tqdm(**self._progress()) as bar:
+            for split, probe in probes(run, self.splits, count):
+                audits = self.counts if split is None else split.audits
+                due = {a: within(probe, self.counts[a]) for a in audits if probe.position[0] < self.counts[a]}
+                self._trace(due)
+                for audit, part in due.items():
+                    parts[audit.name, probe.split].append(to_rows(part, audit.observe(part)))
+                    bar.update(len(part) / self.counts[audit])
+        return dict(parts)
+
+    @staticmethod
+    def _trace(due: Mapping["Audit", Probe]) -> None:
+        """Gradients first, the widest first: their forward pass gives the outputs for nothing."""
+        for audit, probe in sorted(due.items(), key=lambda item: (not item[0].follows_twin, -len(item[1]))):
+            for explainer in audit.active:
+                if isinstance(explainer, Reader):
+                    probe.attribution(explainer, audit.target(probe))
+
+    def _progress(self) -> dict[str, Any]:
+        """Each audit of each split counts alike, since those with few samples are the slow ones."""
+        host, total = self.run.host, 0.0
+        for samples, audits in [
+            (None, self.counts),
+            *((split.samples, split.audits) for split in self.splits),
+        ]:
+            for audit in audits:
+                mine = self.run.positions(samples or self.run.clean, self.counts[audit])
+                total += sum(map(len, mine)) / self.counts[audit]
+        return {
+            "total": total + 1e-9,
+            "desc": "Auditing",
+            "bar_format": "{l_bar}{bar}| {elapsed}",
+            "leave": False,
+            "delay": 2,
+            "disable": not host.progress or host.ranks.rank > 0,
+        }

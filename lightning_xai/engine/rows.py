@@ -1,0 +1,84 @@
+"""Per-sample scores, which are all that a pass keeps."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lightning_xai.engine.probe import Probe
+from lightning_xai.features.base import widen
+from lightning_xai.reporting.report import SAMPLE_COLUMNS
+
+# Columns are `stat` or `explainer/stat`. Those that start with "_" are working data: they may have any shape
+# and are not reported. Every table has `_position`, `_index`, `_finite`, `_prediction`, `_label` and `_correct`.
+Rows = dict[str, np.ndarray]
+
+
+def to_rows(probe: Probe, scores: Mapping[str, Tensor]) -> Rows:
+    classifies = probe.subject.reading.classifies
+    labels = torch.full((len(probe),), torch.nan)
+    if probe.labels is not None:
+        labels = torch.where(probe.labels >= 0, probe.labels, torch.nan) if classifies else probe.labels[:, 0]
+    columns = {
+        "_finite": probe.finite,
+        "_prediction": probe.predictions if classifies else probe.outputs[:, 0],
+        "_label": labels,
+        "_correct": probe.correct,
+    }
+    for name, score in scores.items():
+        score = torch.as_tensor(score)
+        if score.shape[:1] != (len(probe),) or (score.ndim > 1 and not name.startswith("_")):
+            raise ValueError(
+                f"An audit must give one number for each sample, but {name!r} has shape {tuple(score.shape)} for "
+                f"{len(probe)} samples."
+            )
+        columns[name] = score
+    rows = {name: column.detach().cpu() for name, column in columns.items()}
+    for name in [*public(rows), "_correct"]:
+        rows[name] = widen(rows[name]).masked_fill(~rows["_finite"], torch.nan)
+    return {"_position": probe.position, "_index": probe.index} | {
+        k: v.numpy().copy() for k, v in rows.items()
+    }
+
+
+def public(rows: Iterable[str]) -> list[str]:
+    return [name for name in rows if not name.startswith("_")]
+
+
+def joined(ranks: Iterable[list[Rows]]) -> Rows:
+    """The batches of all ranks as one table, in the seeded order. A column that a batch lacks is NaN there."""
+    parts = list(chain(*ranks))
+    if not parts:
+        return {}
+    order = np.concatenate([part["_position"] for part in parts]).argsort()
+    shapes = {name: column.shape[1:] for part in parts for name, column in part.items()}
+    return {
+        name: np.concatenate(
+            [part[name] if name in part else np.full((len(part["_index"]), *shape), np.nan) for part in parts]
+        )[order]
+        for name, shape in shapes.items()
+    }
+
+
+def long_form(audit: str, splits: Mapping[str, Rows]) -> list[pd.DataFrame]:
+    frames = []
+    for split, rows in splits.items():
+        names, count = public(rows), len(rows["_index"])
+        if not names:
+            continue
+        explainers, _, stats = zip(*(name.rpartition("/") for name in names), strict=True)
+        columns = {
+            "audit": audit,
+            "split": split,
+            "index": np.tile(rows["_index"], len(names)),
+            "label": np.tile(rows["_label"].astype(float), len(names)),
+            "prediction": np.tile(np.where(rows["_finite"], rows["_prediction"], np.nan), len(names)),
+            "explainer": pd.array(explainers, dtype="str").repeat(count),
+            "stat": pd.array(stats, dtype="str").repeat(count),
+            "value": np.concatenate([rows[name] for name in names]).astype(float),
+        }
+        frames.append(pd.DataFrame(columns)[SAMPLE_COLUMNS])
+    return frames

@@ -1,0 +1,79 @@
+"""Loaders that can only be read from the start: the chosen samples are kept as they pass."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_xai.engine.ranks import Ranks
+from lightning_xai.engine.samples import Batch, Reader, Samples, priority
+from lightning_xai.features.inputs import Inputs
+from lightning_xai.seeding import CPU, seed_globals
+
+# A stream may never end. Samples are drawn from this many at its start.
+STREAM_LIMIT = 100_000
+
+
+def _own_iterator(loader: Iterable[Any]) -> Iterator[Any]:
+    if isinstance(loader, DataLoader) and loader.persistent_workers:
+        # `iter` would rewind the very iterator that validation is using.
+        return loader._get_iterator()
+    return iter(loader)
+
+
+class Streamed(Samples):
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        read: Reader,
+        seed: int,
+        salt: str,
+        count: int,
+        ranks: Ranks,
+        device: torch.device,
+        limit: int = STREAM_LIMIT,
+    ) -> None:
+        self.device = device
+        seed_globals(seed, "stream")
+        raw = _own_iterator(loader)
+        self.first_raw = list(next(([batch] for batch in raw), []))
+        batches = map(read, chain(self.first_raw, raw))
+        opening = list(next(([batch] for batch in batches), []))
+        # A stream that splits itself over the ranks opens differently on each.
+        marks = ranks.gather([inputs.values.double().nan_to_num().sum().item() for inputs, _ in opening])
+        stride, offset = (ranks.size, ranks.rank) if any(mark != marks[0] for mark in marks) else (1, 0)
+
+        kept: list[tuple[int, int, Inputs, Any]] = []
+        self.total = 0
+        for inputs, labels in chain(opening, batches):
+            if self.total * stride >= max(limit, count):
+                self.cut_short = True
+                break
+            slots = (self.total + np.arange(len(inputs))) * stride + offset
+            self.total += len(inputs)
+            for row, (slot, rank) in enumerate(
+                zip(slots.tolist(), priority(slots, seed, salt).tolist(), strict=True)
+            ):
+                if len(kept) < count or -rank > kept[0][0]:
+                    # Indexed by a tensor, which copies: a view would keep the whole batch alive.
+                    rows = torch.tensor([row])
+                    label = labels[rows].cpu() if isinstance(labels, Tensor) else labels
+                    push = heapq.heappush if len(kept) < count else heapq.heapreplace
+                    push(kept, (-rank, slot, inputs[rows].to(CPU), label))
+        if stride > 1:
+            kept, self.total = list(chain(*ranks.gather(kept))), sum(ranks.gather(self.total))
+        self.kept = sorted(kept, key=lambda sample: -sample[0])[:count]
+
+    def __len__(self) -> int:
+        return len(self.kept)
+
+    def batches(self, positions: Sequence[np.ndarray], share: int = 1) -> Iterator[Batch]:
+        for position in positions:
+            _, slots, inputs, labels = zip(*(self.kept[at] for at in position), strict=True)
+            joined = torch.cat(labels).to(self.device) if isinstance(labels[0], Tensor) else labels[0]
+            yield Batch(Inputs.join(inputs).to(self.device), joined, np.array(slots), position)

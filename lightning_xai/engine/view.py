@@ -1,0 +1,141 @@
+"""A faster view of any model: BatchNorm folded away, weights channels-last and cast once.
+
+It swaps the arguments of single operations, so the model is neither copied nor changed and its hooks still fire.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from lightning_xai.features.base import widen
+
+KINKS = ("relu", "max_pool", "hardtanh", "hardswish", "hardsigmoid", "threshold", "amax", "maximum")
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+
+def _norm(args: Any, kwargs: Any) -> Norm | None:
+    named = dict(
+        zip(("input", "running_mean", "running_var", "weight", "bias", "training"), args, strict=False)
+    )
+    named |= kwargs
+    if named.get("training") or named["running_mean"] is None:
+        return None
+    return Norm(named["running_mean"], named["running_var"], named["weight"], named["bias"], named["eps"])
+
+
+def _own_weights(args: Any) -> bool:
+    """Whether a convolution or linear call uses stored weights, rather than ones computed on the way."""
+    return len(args) > 2 and isinstance(args[1], nn.Parameter) and isinstance(args[2], nn.Parameter | None)
+
+
+class Survey(TorchFunctionMode):
+    """Watches one call: which convolutions feed only a BatchNorm, and whether the model has kinks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kinked = False
+        self.convolutions: list[
+            tuple[Tensor, Tensor]
+        ] = []  # Weight and output, which keeps their ids unique.
+        self._norms: dict[int, Norm] = {}
+        self._uses: Counter[int] = Counter()
+        self._last: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            return result
+        self.kinked |= any(kink in getattr(func, "__name__", "") for kink in KINKS)
+        outputs = {id(output) for _, output in self.convolutions}
+        self._uses.update(id(leaf) for leaf in tree_leaves((args, kwargs)) if id(leaf) in outputs)
+        if func is F.batch_norm and args[0] is self._last and (norm := _norm(args, kwargs or {})):
+            self._norms[id(args[0])] = norm
+        self._last = None
+        if func is F.conv2d and _own_weights(args):
+            self.convolutions.append((args[1], result))
+            self._last = result
+        return result
+
+    def folds(self) -> dict[int, Norm]:
+        """The norm to fold into each weight, by the weight's id."""
+        calls = Counter(id(weight) for weight, _ in self.convolutions)
+        return {
+            id(weight): self._norms[id(output)]
+            for weight, output in self.convolutions
+            if calls[id(weight)] == 1 and self._uses[id(output)] == 1 and id(output) in self._norms
+        }
+
+
+class OtherPath(Exception):
+    """The model took a path that the survey did not see, so the view does not hold."""
+
+
+class View(TorchFunctionMode):
+    def __init__(self, folds: dict[int, Norm], channels_last: bool) -> None:
+        super().__init__()
+        self.folds, self.channels_last = folds, channels_last
+        self.dtype = torch.float32
+        self._weights: dict[tuple[int, int, torch.dtype], tuple[Tensor, Tensor | None]] = {}
+        self._awaited: tuple[Tensor, Norm] | None = None
+
+    def at(self, dtype: torch.dtype) -> "View":
+        self.dtype, self._awaited = dtype, None
+        return self
+
+    def check_settled(self) -> None:
+        if self._awaited is not None:
+            raise OtherPath
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            self._awaited
+            and func is F.batch_norm
+            and args[0] is self._awaited[0]
+            and args[1] is self._awaited[1].mean
+        ):
+            self._awaited = None
+            return args[0]
+        if (func is F.conv2d or func is F.linear) and _own_weights(args):
+            self.check_settled()
+            result = func(args[0], *self._prepared(args[1], args[2]), *args[3:], **(kwargs or {}))
+            if norm := self.folds.get(id(args[1])):
+                self._awaited = result, norm
+            return result
+        result = func(*args, **(kwargs or {}))
+        if self._awaited and isinstance(result, Tensor):
+            raise OtherPath
+        return result
+
+    def _prepared(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        key = id(weight), id(bias), self.dtype
+        if key not in self._weights:
+            norm = self.folds.get(id(weight))
+            weight, bias = weight.detach(), None if bias is None else bias.detach()
+            if norm:
+                with torch.no_grad():
+                    scale = (widen(norm.variance) + norm.eps).rsqrt() * (
+                        1 if norm.weight is None else norm.weight
+                    )
+                    bias = ((0 if bias is None else bias) - widen(norm.mean)) * scale
+                    bias = bias if norm.bias is None else bias + norm.bias
+                    weight = weight * scale.view(-1, 1, 1, 1)
+            layout = torch.channels_last if self.channels_last and weight.ndim == 4 else torch.preserve_format
+            self._weights[key] = (
+                weight.to(self.dtype, memory_format=layout),
+                None if bias is None else bias.to(self.dtype),
+            )
+        return self._weights[key]

@@ -1,0 +1,107 @@
+"""The base of every explainer."""
+
+import re
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lightning_xai import checks
+from lightning_xai.features.base import widen
+
+if TYPE_CHECKING:
+    from lightning_xai.engine.probe import Probe
+    from lightning_xai.engine.setting import Setting
+
+
+class Explainer:
+    """Write `attribute`. Explainers of one class with equal attributes share their results.
+
+    Args:
+        name: Its name in keys. By default the class's, in snake case.
+    """
+
+    spatial = False  # Whether its maps of images are (B, 1, H, W) whatever the model's layout.
+    _name: str | None = None
+
+    def __init__(self, name: str | None = None) -> None:
+        self._name = None if name is None else checks.key_part("an explainer", name)
+
+    def attribute(self, probe: "Probe", target: Tensor) -> Tensor:
+        """Attributions for the target classes: the inputs' shape, or (B, 1, H, W) for images."""
+        raise NotImplementedError
+
+    def check(self, setting: "Setting") -> None:
+        """Raise `NotApplicable` where the method has no meaning for this model or input."""
+
+    @property
+    def name(self) -> str:
+        return self._name or snake_case(type(self).__name__)
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = name
+
+    def options(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if not name.startswith("_") and name != "key"
+        }
+
+    @cached_property
+    def key(self) -> Hashable:
+        return type(self), _frozen({name: value for name, value in vars(self).items() if name != "_name"})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Explainer) and (self.key, self.name) == (other.key, other.name)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={_short(value)}" for name, value in self.options().items())
+        return f"{type(self).__name__}({options})"
+
+    def checked(self, probe: "Probe", target: Tensor) -> Tensor:
+        with torch.enable_grad():
+            maps = self.attribute(probe, target)
+        shape = probe.inputs.values.shape
+        fits = isinstance(maps, Tensor) and (
+            maps.shape == shape
+            or (probe.inputs.is_image and maps.shape == (shape[0], 1, *shape[2:]))
+            or (probe.inputs.is_text and maps.ndim == 3 and maps.shape[:2] == shape)
+        )
+        if not fits:
+            raise ValueError(
+                f"The explainer {self.name!r} gave {tuple(getattr(maps, 'shape', ())) or type(maps).__name__} for "
+                f"inputs of shape {tuple(shape)}. It must give their shape, or (B, 1, H, W) for images."
+            )
+        return widen(maps.detach()).to(probe.inputs.values.device)
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return tuple(value.shape), value.detach().cpu().double().numpy().tobytes()
+    if isinstance(value, Mapping):
+        return tuple(
+            (name, _frozen(item)) for name, item in sorted(value.items(), key=lambda item: str(item[0]))
+        )
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return value if isinstance(value, Hashable) else id(value)
+
+
+def _short(value: Any) -> str:
+    """Text that is the same in every run."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{name!r}: {_short(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, Tensor):
+        return f"tensor{tuple(value.shape)}"
+    if isinstance(value, str | int | float | tuple | list | Explainer | None):
+        return repr(value)
+    return getattr(value, "__name__", type(value).__name__)

@@ -1,0 +1,119 @@
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.polynomial import legendre
+from torch import Tensor
+
+from lightning_xai import checks
+from lightning_xai.explainers.base import Explainer
+
+if TYPE_CHECKING:
+    from lightning_xai.engine.probe import Probe
+    from lightning_xai.engine.setting import Setting
+
+KINKED_STEPS = 32
+SMOOTH_STEPS = 16
+FALLBACK_STEPS = 50
+# The size of the path's highest Legendre terms, relative to its mean, above which 16 steps are too few.
+ROUGH = 0.1
+
+
+def gauss_legendre(steps: int) -> tuple[np.ndarray, np.ndarray]:
+    nodes, weights = legendre.leggauss(steps)
+    return (nodes + 1) / 2, weights / 2
+
+
+def warped_midpoints(steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Dense near the baseline, where a ReLU network's gradient changes fastest."""
+    return ((np.arange(steps) + 0.5) / steps) ** 1.5, np.diff(np.linspace(0, 1, steps + 1) ** 1.5)
+
+
+class IntegratedGradients(Explainer):
+    """The input's distance from a baseline, times the mean gradient on the straight path between them.
+
+    Args:
+        steps: Gauss-Legendre steps, as in Captum. By default the model sets them: 32 on a warped grid if it
+            has kinks; if it is smooth 16, and 50 for the samples whose path turns out rough.
+        baseline: A number, or a tensor shaped like one input. By default zero; in audits of tables, the
+            clean split's column means.
+    """
+
+    def __init__(
+        self, steps: int | None = None, baseline: float | Tensor | None = None, name: str | None = None
+    ) -> None:
+        super().__init__(name)
+        self.steps = None if steps is None else checks.whole("steps", steps, 1, 4096)
+        if not isinstance(baseline, int | float | Tensor | None):
+            raise TypeError(f"`baseline` must be a number or a tensor, not {baseline!r}.")
+        self.baseline = baseline
+
+    def check(self, setting: "Setting") -> None:
+        setting.subject.need_gradients()
+
+    def start(self, probe: "Probe") -> Tensor:
+        """The baseline of each sample. Padding and special tokens stay as they are."""
+        inputs, end = probe.inputs, probe.subject.leaf(probe.inputs)
+        start = probe.features.baseline(end)
+        if self.baseline is not None:
+            given = torch.as_tensor(self.baseline).to(end)
+            given = inputs.arrange(given) if given.ndim >= inputs.restore(end).ndim - 1 else given
+            if given.ndim > end.ndim or any(
+                a not in (1, b) for a, b in zip(given.shape[::-1], end.shape[::-1], strict=False)
+            ):
+                raise ValueError(
+                    f"A `baseline` of shape {tuple(given.shape)} does not fit inputs of {tuple(end.shape[1:])}."
+                )
+            start = given.expand_as(end)
+        return torch.where(probe.features.valid(inputs)[..., None], start, end) if inputs.is_text else start
+
+    def attribute(self, probe: "Probe", target: Tensor) -> Tensor:
+        start, rows = self.start(probe), torch.arange(len(probe), device=target.device)
+        span = probe.subject.leaf(probe.inputs) - start
+
+        def integrate(rows: Tensor, nodes: np.ndarray, weights: np.ndarray) -> Tensor:
+            return _path_sums(probe, target, start, span, rows, nodes, np.atleast_2d(weights)) * span[rows]
+
+        if self.steps:
+            return integrate(rows, *gauss_legendre(self.steps))[0]
+        if probe.subject.kinked:
+            return integrate(rows, *warped_midpoints(KINKED_STEPS))[0]
+        nodes, weights = gauss_legendre(SMOOTH_STEPS)
+        # The same gradients give the path's two highest Legendre terms, and so say how rough it is.
+        degrees = np.array([0, SMOOTH_STEPS - 2, SMOOTH_STEPS - 1])
+        terms = (
+            legendre.legvander(2 * nodes - 1, SMOOTH_STEPS - 1).T[degrees] * np.sqrt(2 * degrees + 1)[:, None]
+        )
+        sums = integrate(rows, nodes, weights * terms)
+        sizes = sums.reshape(3, len(rows), -1).norm(dim=2)
+        if len(rough := rows[sizes[1:].norm(dim=0) > ROUGH * sizes[0]]):
+            sums[0, rough] = integrate(rough, *gauss_legendre(FALLBACK_STEPS))[0]
+        return sums[0].clone()
+
+
+def _path_sums(
+    probe: "Probe",
+    target: Tensor,
+    start: Tensor,
+    span: Tensor,
+    rows: Tensor,
+    nodes: np.ndarray,
+    weights: np.ndarray,
+) -> Tensor:
+    """For each row of `weights`, the weighted sum of the gradients at the nodes. One chunk exists at a time."""
+    subject, steps = probe.subject, len(nodes)
+    along, shares = span.new_tensor(nodes), span.new_tensor(weights)
+    sums = span.new_zeros(len(weights), len(rows), *span.shape[1:])
+    points = torch.arange(len(rows) * steps, device=span.device)
+    for chunk in subject.chunks(len(points)):
+        sample, step = rows[points[chunk] // steps], points[chunk] % steps
+        leaf = torch.addcmul(
+            start[sample], along[step].view(-1, *[1] * (span.ndim - 1)), span[sample]
+        ).requires_grad_()
+        scores = subject.reading.scores(subject.call(subject.with_leaf(probe.inputs[sample], leaf)))
+        (gradient,) = torch.autograd.grad(scores.gather(1, target[sample, None]).sum(), leaf)
+        for total, share in zip(sums, shares, strict=True):
+            total.index_add_(
+                0, points[chunk] // steps, gradient * share[step].view(-1, *[1] * (span.ndim - 1))
+            )
+    return sums

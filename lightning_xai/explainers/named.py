@@ -1,0 +1,55 @@
+"""Explainers by name, and the default choice for a model."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from lightning_xai.checks import NotApplicable
+from lightning_xai.explainers.base import Explainer
+from lightning_xai.explainers.grad_cam import GradCAM
+from lightning_xai.explainers.integrated_gradients import IntegratedGradients
+from lightning_xai.explainers.random_attribution import RandomAttribution
+from lightning_xai.explainers.rollout import AttentionRollout
+from lightning_xai.explainers.saliency import Saliency
+
+if TYPE_CHECKING:
+    from lightning_xai.engine.setting import Setting
+
+BUILT_IN: dict[str, type[Explainer]] = {
+    "saliency": Saliency,
+    "integrated_gradients": IntegratedGradients,
+    "grad_cam": GradCAM,
+    "attention_rollout": AttentionRollout,
+    "random": RandomAttribution,
+}
+
+
+def named(explainer: Explainer | str) -> Explainer:
+    if isinstance(explainer, Explainer):
+        return explainer
+    if not isinstance(explainer, str) or explainer not in BUILT_IN:
+        raise ValueError(
+            f"{explainer!r} is not an explainer. Choose from {', '.join(BUILT_IN)}, or give an `Explainer` object; "
+            "`Captum(method)` makes one of any Captum class."
+        )
+    return BUILT_IN[explainer]()
+
+
+def all_named(explainers: Sequence[Explainer | str] | Explainer | str) -> list[Explainer]:
+    found = [named(one) for one in (explainers if isinstance(explainers, list | tuple) else [explainers])]  # type: ignore[list-item]
+    names = [explainer.name for explainer in found]
+    if not found:
+        raise ValueError("`explainers` is empty. Leave it unset for the default ones.")
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise ValueError(f'Two explainers are called {repeated!r}. Give one another with `name="..."`.')
+    return found
+
+
+def defaults(setting: "Setting") -> list[Explainer]:
+    """Saliency, and the first that applies of roll-out, Grad-CAM and Integrated Gradients."""
+    Saliency().check(setting)
+    for option in (AttentionRollout(), GradCAM()):
+        with suppress(NotApplicable):
+            option.check(setting)
+            return [Saliency(), option]
+    return [Saliency(), IntegratedGradients()]

@@ -1,0 +1,98 @@
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lightning_xai.checks import NotApplicable
+from lightning_xai.explainers.attention import Attention
+from lightning_xai.explainers.taps import Layout
+from lightning_xai.explainers.trace import Reader, Trace
+from lightning_xai.features.patches import resize
+
+if TYPE_CHECKING:
+    from lightning_xai.engine.setting import Setting
+    from lightning_xai.engine.subject import Subject
+
+
+def roll_out(row: Tensor, layers: list[Tensor]) -> Tensor:
+    """A (B, N) row times each layer's row-normalised mean of attention and identity, the last layer first."""
+    for attention in reversed(layers):
+        row = row / (attention.sum(2) + 1)
+        row = row + (row[:, None] @ attention)[:, 0]
+    return row
+
+
+def _parts(maps: list[Tensor], count: int) -> tuple[list[Tensor], Tensor | None]:
+    """The self-attention layers, and the weights with which a head pools their tokens, if one does."""
+    if not maps:
+        raise NotApplicable(
+            "Attention roll-out needs attention layers, and this model has none. Use `grad_cam`."
+        )
+    tokens = maps[0].shape[-1]
+    layers = [weights for weights in maps if weights.shape == (count, tokens, tokens)]
+    pooling = [
+        w for w in maps[len(layers) :] if w.shape[:2] == (count, 1) and w.shape[2] in (tokens, tokens + 1)
+    ]
+    if not layers or len(layers) + len(pooling) != len(maps):
+        shapes = ", ".join(dict.fromkeys(f"{len(w) / count:g} x {w.shape[1]} x {w.shape[2]}" for w in maps))
+        raise NotApplicable(
+            "Attention roll-out needs global attention over one set of tokens, but this model attends within windows "
+            f"or changes its tokens between stages (windows x queries x keys: {shapes}). Use `grad_cam`."
+        )
+    return layers, torch.stack([w[:, 0, -tokens:] for w in pooling]).mean(0) if pooling else None
+
+
+def _layout(subject: "Subject", tokens: int) -> Layout:
+    for layer in subject.layers.grids:
+        layout = layer.layout
+        if (
+            layout.order in ("tokens", "tokens_first")
+            and layout.prefix + layout.rows * layout.columns == tokens
+        ):
+            return layout
+    raise NotApplicable(
+        f"Attention roll-out needs attention between image patches, and this model's {tokens} positions are not a "
+        "grid of patch tokens. Use `grad_cam`."
+    )
+
+
+class AttentionRollout(Reader):
+    """The class token's attention to each patch or token, multiplied through the layers.
+
+    With no class token it follows the head: its attention pooling, or else the mean over patches.
+    """
+
+    spatial = True
+    wants_attention = True
+
+    def check(self, setting: "Setting") -> None:
+        subject, one = setting.subject, setting.subject.sample[:1]
+        with Attention() as attention, torch.no_grad():
+            subject.call(one, exact=True, plain=True)
+        tokens = _parts(attention.maps, 1)[0][0].shape[-1]
+        if one.is_image:
+            _layout(subject, tokens)
+        elif not one.is_text or tokens != one.values.shape[1]:
+            raise NotApplicable(
+                "Attention roll-out needs attention between the input's own patches or tokens."
+            )
+        elif not attention.maps[0][0, 0, 1:].any():
+            raise NotApplicable(
+                "Attention roll-out reads the first token, which attends to no other in this model."
+            )
+
+    def read(self, trace: Trace) -> Tensor:
+        layers, row = _parts(trace.attention, len(trace.inputs))
+        tokens = layers[0].shape[-1]
+        layout = _layout(trace.subject, tokens) if trace.inputs.is_image else None
+        if row is None:
+            row = torch.zeros_like(layers[0][:, 0])
+            if layout is None or layout.prefix:
+                row[:, 0] = 1
+            else:
+                row += 1 / tokens
+        row = roll_out(row, layers)
+        if layout is None:
+            return row
+        patches = row[:, None, layout.prefix :].unflatten(2, (layout.rows, layout.columns))
+        return resize(patches, trace.inputs.values.shape[2:])

@@ -1,0 +1,122 @@
+"""A batch of model inputs in one standard form, whatever form the model takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MAIN_KEYS = (
+    "pixel_values",
+    "input_ids",
+    "image",
+    "images",
+    "img",
+    "x",
+    "input",
+    "inputs",
+    "features",
+    "data",
+)
+Layout = Literal["as_is", "channels_last", "no_channel"]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The tensor to explain, and whatever else the model is given with it.
+
+    Attributes:
+        values: Images as (B, C, H, W), token ids as (B, n), anything else as it came.
+        extras: Further per-sample tensors, such as `attention_mask`.
+        key: The name of `values` where the model takes a mapping.
+        embedded: For tokens, embeddings to use in place of the looked-up ones.
+    """
+
+    values: Tensor
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    key: str | None = None
+    layout: Layout = "as_is"
+    embedded: Tensor | None = None
+
+    @classmethod
+    def of(cls, native: Any) -> "Inputs":
+        key, extras = None, {}
+        if isinstance(native, Mapping):
+            extras = {name: value for name, value in native.items() if isinstance(value, Tensor)}
+            key = main_key(extras) or next(iter(extras), None)
+            native = extras.pop(key) if key is not None else native
+        if not isinstance(native, Tensor) or native.ndim == 0:
+            raise TypeError(
+                f"The model's input must be a batched tensor or a mapping of them, not {type(native).__name__}. "
+                "Say how to split a batch: `adapter=Adapter(unpack=lambda batch: (inputs, labels))`."
+            )
+        layout: Layout = "as_is"
+        if native.ndim == 4 and native.shape[3] in (1, 3, 4) and min(native.shape[1:3]) > 4:
+            layout = "channels_last"
+        elif native.ndim == 3 and native.is_floating_point() and native.shape[1] == native.shape[2] >= 8:
+            layout = "no_channel"
+        inputs = cls(native, extras, key, layout)
+        return inputs.with_values(inputs.arrange(native))
+
+    def arrange(self, native: Tensor) -> Tensor:
+        """From the model's axes to ours."""
+        if self.layout == "channels_last":
+            return native.movedim(-1, -3)
+        return native.unsqueeze(-3) if self.layout == "no_channel" else native
+
+    def restore(self, values: Tensor) -> Tensor:
+        """From our axes to the model's."""
+        if self.layout == "channels_last":
+            return values.movedim(1, -1).contiguous()
+        return values.squeeze(1) if self.layout == "no_channel" else values
+
+    def native(self) -> Tensor | dict[str, Tensor]:
+        values = self.restore(self.values)
+        return values if self.key is None else {self.key: values, **self.extras}
+
+    @property
+    def is_image(self) -> bool:
+        return self.values.ndim == 4
+
+    @property
+    def is_text(self) -> bool:
+        return self.values.ndim == 2 and self.values.dtype in (torch.int32, torch.int64)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Inputs":
+        return replace(
+            self,
+            values=self.values[rows],
+            extras={name: value[rows] for name, value in self.extras.items()},
+            embedded=None if self.embedded is None else self.embedded[rows],
+        )
+
+    def with_values(self, values: Tensor) -> "Inputs":
+        return replace(self, values=values)
+
+    def to(self, device: torch.device) -> "Inputs":
+        extras = {name: value.to(device) for name, value in self.extras.items()}
+        return replace(self, values=self.values.to(device), extras=extras)
+
+    @staticmethod
+    def join(parts: Sequence["Inputs"]) -> "Inputs":
+        """One batch from several. Texts are padded to the longest, under a zero attention mask."""
+        first = parts[0]
+
+        def cat(tensors: list[Tensor]) -> Tensor:
+            if first.is_text and tensors[0].ndim == 2:
+                width = max(tensor.shape[1] for tensor in tensors)
+                tensors = [F.pad(tensor, (0, width - tensor.shape[1])) for tensor in tensors]
+            return torch.cat(tensors)
+
+        extras = {name: cat([part.extras[name] for part in parts]) for name in first.extras}
+        return replace(first, values=cat([part.values for part in parts]), extras=extras)
+
+
+def main_key(tensors: Mapping[str, Tensor]) -> str | None:
+    by_lower = {str(name).lower(): name for name in tensors}
+    return next((by_lower[name] for name in MAIN_KEYS if name in by_lower), None)
