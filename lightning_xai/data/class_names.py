@@ -15,22 +15,23 @@ def match_outputs(
 ) -> dict[str, int]:
     """The output of each folder, given the names that each output goes by. Never a guess.
 
-    An exact name wins over one that is spelt differently.
+    An output's first name wins over another's synonym, and an exact spelling over a different one.
     """
-    exact, loose = defaultdict(set), defaultdict(set)
+    exact, first, other = defaultdict(set), defaultdict(set), defaultdict(set)
     for index, names in enumerate(outputs):
-        for name in [*names, ", ".join(names[:-1])] if len(names) > 2 else names:
-            exact[name].add(index)
-            loose[plain_name(name)].add(index)
+        exact[names[0]].add(index)
+        first[plain_name(names[0])].add(index)
+        for name in names[1:]:
+            other[plain_name(name)].add(index)
     matched, unknown = {}, []
     for folder in sorted(set(folders)):
         wanted = class_map.get(folder, folder)
         if isinstance(wanted, int):
             found = {wanted} if 0 <= wanted < len(outputs) else set()
         else:
-            found = exact.get(wanted) or loose.get(plain_name(wanted), set())
+            found = exact[wanted] or first[plain_name(wanted)] or other[plain_name(wanted)]
         if len(found) > 1:
-            choices = "; ".join(f"{index} ({', '.join(outputs[index])})" for index in sorted(found))
+            choices = "; ".join(f"{index} ({outputs[index][-1]})" for index in sorted(found))
             raise ValueError(
                 f"The folder {folder!r} in {where} could be any of the model's outputs {choices}. "
                 f"Say which, as in class_map={{{folder!r}: {min(found)}}}."

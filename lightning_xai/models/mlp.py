@@ -57,8 +57,7 @@ class MLPRegressor(LightningModule):
         data = getattr(self.trainer, "datamodule", None)
         if getattr(data, "classes", None):
             raise ValueError(
-                "The target holds classes. Use lightning_xai.MLPClassifier, or give the data "
-                "task='regression'."
+                "The target holds classes. Use MLPClassifier, or give the data task='regression'."
             )
         if not self.hparams["in_features"]:
             self.hparams["in_features"] = len(_table(self.trainer, "in_features").feature_names)
@@ -130,8 +129,7 @@ class MLPClassifier(Classifier):
         data = _table(self.trainer, "in_features and num_classes")
         if not data.classes:
             raise ValueError(
-                "The target holds numbers. Use lightning_xai.MLPRegressor, or give the data "
-                "task='classification'."
+                "The target holds numbers. Use MLPRegressor, or give the data task='classification'."
             )
         self.hparams.update(in_features=len(data.feature_names), num_classes=len(data.classes))
         _build(self, [len(data.feature_names), *self.hparams["hidden"], len(data.classes)])

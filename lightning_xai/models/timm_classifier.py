@@ -77,9 +77,8 @@ class TimmClassifier(Classifier):
         if not (subset := infer_imagenet_subset(self.net)):
             return []
         info = ImageNetInfo(subset)
-        return [
-            [*info.label_name_to_description(i, detailed=False).split(", "), i] for i in info.label_names()
-        ]
+        words = {synset: info.label_name_to_description(synset) for synset in info.label_names()}
+        return [[*text.split(", "), text, synset] for synset, text in words.items()]
 
     def learn_classes(self, classes: list[str]) -> None:
         """Take a new head with one output for each of these names."""

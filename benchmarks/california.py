@@ -1,0 +1,66 @@
+"""The California Housing table of "Faithful to What?", from the shipped config over five seeds.
+
+python benchmarks/california.py [--csv california_housing.csv] [--runs runs/california]
+"""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+
+import lightning_xai as xai
+from lightning_xai.cli import main as command
+
+STATS = {"linearity": "Linearity", "rmse_model": "RMSE f", "rmse_surrogate": "RMSE g"}
+ROWS = {
+    "train": "Middle, training rows",
+    "id": "Middle, held out",
+    "low": "Lowest 10%",
+    "high": "Highest 10%",
+}
+PUBLISHED = {"train": (0.651, 0.519, 0.718), "low": (0.289, 0.548, 0.676), "high": (0.675, 0.927, 0.841)}
+
+
+def measure(csv, runs, seed):
+    checkpoint = runs / f"seed-{seed}" / "checkpoints" / "best.ckpt"
+    if not (runs / f"seed-{seed}" / "xai" / "test").exists():
+        options = {
+            "seed_everything": seed,
+            "data.split_seed": seed,
+            "data.path": csv or "null",
+            "trainer.default_root_dir": runs,
+            "trainer.logger": "false",
+            "trainer.enable_progress_bar": "false",
+            "audit.every_n_epochs": 1000,
+            "run_name": f"seed-{seed}",
+            "ckpt_path": "last",
+        }
+        command(
+            ["fit", "--config=california_housing", *(f"--{key}={value}" for key, value in options.items())]
+        )
+    data = xai.CSVDataModule(csv, "MedHouseVal", "MedInc", split_seed=seed)
+    train = data.loader(data.dataset("train"))
+    audit = xai.SurrogateFidelity(fit_on=train, max_samples=len(data.frame))
+    model = xai.MLPRegressor.load_from_checkpoint(checkpoint)
+    held_out = xai.Report.load(runs / f"seed-{seed}" / "xai" / "test").table()
+    # The paper scores the middle on the rows that the network was trained on.
+    trained_on = xai.evaluate(model, train, [audit], shifts={}).table().assign(split="train")
+    return pd.concat([held_out, trained_on]).query("audit == 'fidelity'")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--csv", help="the data as a CSV file; by default scikit-learn fetches it")
+    parser.add_argument("--runs", type=Path, default=Path("runs/california"))
+    parser.add_argument("--seeds", type=int, default=5)
+    args = parser.parse_args()
+    results = pd.concat(measure(args.csv, args.runs, seed) for seed in range(args.seeds))
+    summary = results.groupby(["split", "stat"])["value"].agg(["mean", "std"])
+    print("| Rows |", " | ".join(STATS.values()), "| Published |\n|" + " --- |" * 5)
+    for split, label in ROWS.items():
+        cells = ["{:.3f} ({:.3f})".format(*summary.loc[split, stat]) for stat in STATS]
+        print(f"| {label} |", " | ".join(cells), "|", " / ".join(map(str, PUBLISHED.get(split, ()))), "|")
+
+
+if __name__ == "__main__":
+    main()

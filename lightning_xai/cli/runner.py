@@ -1,0 +1,217 @@
+"""`fit`, `validate` and `test`: LightningCLI with a folder for each run and settings shared by audits."""
+
+import importlib
+import os
+import pkgutil
+import shlex
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import wandb
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
+
+from lightning_xai import audits, data, explainers, models
+from lightning_xai.audits.base import Audit
+from lightning_xai.cli.run_folder import CHECKPOINTS, SaveConfig, claim_folder
+from lightning_xai.engine.adapter import Adapter
+from lightning_xai.reporting.report import Report
+
+LOGGER = {"class_path": "lightning.pytorch.loggers.WandbLogger"}
+
+
+@dataclass
+class AuditSettings:
+    """Settings for every audit that does not give its own.
+
+    Args:
+        max_samples: The most samples to take from each split.
+        every_n_epochs: How often to audit during `fit`.
+        seed: Chooses the samples and all random draws.
+        chunk_size: The most inputs in one model call.
+        precision: One of Lightning's names. By default the Trainer's.
+        adapter: How to call a model and read its output, where that is not evident.
+    """
+
+    max_samples: int | None = None
+    every_n_epochs: int | None = None
+    seed: int | None = None
+    chunk_size: int | None = None
+    precision: str | None = None
+    adapter: Adapter | None = None
+
+
+class Runner(LightningCLI):
+    """Runs one command. `name` starts the name of the run's folder."""
+
+    def __init__(self, args: list[str], name: str) -> None:
+        self.name = name
+        self._claimed: Path | None = None
+        _import_named_classes()
+        # Lightning's own use of a deprecated torch class, which no user can act on.
+        warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
+        usage = {
+            command: {"usage": f"lightning-xai {command} --config NAME [options]"}
+            for command in self.subcommands()
+        }
+        try:
+            super().__init__(
+                args=args,
+                save_config_callback=None,
+                trainer_defaults={"default_root_dir": "runs", "logger": LOGGER},
+                parser_kwargs={"prog": "lightning-xai", **usage},
+                auto_configure_optimizers=False,
+            )
+        finally:
+            if self._claimed and not any(self._claimed.iterdir()):  # The run never started.
+                self._claimed.rmdir()
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {name: skip for name, skip in LightningCLI.subcommands().items() if name != "predict"}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(AuditSettings, "audit")
+        parser.add_argument("--run_name", type=str | None, help="The run's folder in the root folder.")
+        for flag, text in {
+            "--mixed_precision": "Use bf16-mixed where the hardware has it, unless trainer.precision is set.",
+            "--test_after_fit": "End `fit` by testing the best checkpoint, or else the last.",
+        }.items():
+            parser.add_argument(flag, type=bool, default=False, help=text)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)
+        own = self.config[self.config.subcommand]
+        self._asked = own.model.get("init_args", {}).clone() if "init_args" in own.model else {}
+        if own.run_name and (Path(own.run_name).name != own.run_name or own.run_name == ".."):
+            raise ValueError(
+                f"--run_name {own.run_name!r} is a path. Use --trainer.default_root_dir for that."
+            )
+        name = own.run_name or f"{self.name}-{time.strftime('%Y%m%d-%H%M%S')}"
+        self.folder = Path(own.trainer.default_root_dir or ".").expanduser() / name
+        self._continues = bool(own.run_name and own.ckpt_path)
+        if own.ckpt_path:
+            own.ckpt_path = self._checkpoint(str(own.ckpt_path))
+
+    def _checkpoint(self, path: str) -> str | None:
+        if path in ("last", "best"):
+            if not self._continues:
+                raise ValueError(
+                    f"--ckpt_path {path} needs the --run_name of the run. Or give the file's path."
+                )
+            file = self.folder / CHECKPOINTS / f"{path}.ckpt"
+            if self.config.subcommand == "fit" and not any(file.parent.glob("*.ckpt")):
+                return None  # So that one command both starts and resumes a run.
+            path = str(file)
+        if "://" not in path and not Path(path).is_file():
+            raise FileNotFoundError(f"No checkpoint at {Path(path).absolute()}. Give a .ckpt file's path.")
+        if path.endswith(".safetensors"):
+            raise ValueError(f"{path} holds weights, not a checkpoint. Give it as --model.weights.")
+        return path
+
+    def before_instantiate_classes(self) -> None:
+        own = self.config[self.subcommand]
+        for key, used in own.model.get("init_args", {}).items():
+            asked = self._asked.get(key)
+            if asked not in (None, used) and key != "pretrained":
+                rank_zero_warn(f"The checkpoint's model.{key}={used!r} is used, not {asked!r}.")
+        if own.mixed_precision and own.trainer.precision is None and has_bf16(own.trainer.accelerator):
+            own.trainer.precision = "bf16-mixed"
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        own, built = self.config[self.subcommand], self.config_init[self.subcommand]
+        config = self._parser(self.subcommand).dump(own, skip_none=False)
+        # Only the first rank writes, and Lightning sends its checkpoint folder to the others.
+        if not self._continues and rank_zero_only.rank == 0:  # type: ignore[attr-defined]
+            self.folder = self._claimed = claim_folder(self.folder)
+        logger = own.trainer.logger
+        if logger is True or getattr(logger, "class_path", "").endswith(".WandbLogger"):
+            kwargs["logger"] = self._wandb_logger({} if logger is True else logger.init_args.as_dict())
+        trainer = super().instantiate_trainer(**kwargs, default_root_dir=self.folder)
+        trainer.callbacks.insert(0, SaveConfig(config, self.folder))
+        for saver in trainer.checkpoint_callbacks:
+            saver.dirpath = saver.dirpath or os.path.realpath(self.folder / CHECKPOINTS)
+        self.audits = [callback for callback in trainer.callbacks if isinstance(callback, Audit)]
+        for audit in self.audits:
+            audit.adopt(**vars(built.audit), report_dir=self.folder)
+        if self.subcommand != "fit" and not own.ckpt_path and getattr(self.model, "untrained", False):
+            rank_zero_warn("This audits a model with random weights. Give --ckpt_path or --model.weights.")
+        return trainer
+
+    def _wandb_logger(self, given: dict[str, Any]) -> WandbLogger:
+        settings = {key: value for key, value in given.items() if value is not None}
+        defaults: dict[str, Any] = {
+            "name": os.environ.get("WANDB_NAME", self.folder.name),
+            "project": os.environ.get("WANDB_PROJECT", "lightning-xai"),
+            "settings": {"quiet": True},  # The run ends with our own summary.
+        }
+        if settings.get("save_dir", ".") == ".":
+            settings["save_dir"] = settings.get("dir", self.folder)
+        if (
+            not settings.get("offline")
+            and os.environ.get("WANDB_MODE") != "disabled"
+            and not wandb_is_online()
+        ):
+            defaults["mode"] = "offline"
+        return WandbLogger(**(defaults | settings))
+
+    def after_fit(self) -> None:
+        if self.config.fit.test_after_fit:
+            saved = getattr(self.trainer.checkpoint_callback, "best_model_path", "")
+            self.trainer.test(self.model, datamodule=self.datamodule, ckpt_path=saved or None, verbose=False)
+        elif self.audits and self.trainer.enable_validation:
+            # A run that stopped between audits must not end with a report on earlier weights.
+            report = self.audits[0].report
+            if report is None or report.about["step"] < self.trainer.global_step:
+                self.trainer.validate(self.model, datamodule=self.datamodule, verbose=False)
+        self._finish()
+
+    def after_validate(self) -> None:
+        self._finish()
+
+    def after_test(self) -> None:
+        self._finish()
+
+    @rank_zero_only
+    def _finish(self) -> None:
+        lines = [f"Run folder: {self.folder}"]
+        report = self.audits[0].report if self.audits else None
+        root = self.audits[0].report_dir if self.audits else None
+        if root and (pages := sorted(root.glob("xai/*/report.html"), key=os.path.getmtime)):
+            lines.append(f"Report: {pages[-1]}")
+            report = report or Report.load(pages[-1].parent)  # Spawned ranks leave theirs on disk only.
+        if run := wandb.run:
+            if run.offline:
+                lines.append(
+                    f"W&B ran offline. To upload: wandb sync {shlex.quote(str(Path(run.dir).parent))}"
+                )
+            run.finish()
+        if report is not None:
+            print(f"\n{report}")
+        print("", *lines, sep="\n")
+
+
+def _import_named_classes() -> None:
+    """The parser knows a class by its bare name, as in `--trainer.callbacks+=Calibration`, once imported."""
+    for package in (audits, data, explainers, models):
+        for module in pkgutil.iter_modules(package.__path__):
+            importlib.import_module(f"{package.__name__}.{module.name}")
+
+
+def wandb_is_online() -> bool:
+    """Whether the user is logged in and has not switched W&B off. It neither asks nor calls the server."""
+    return os.environ.get("WANDB_MODE", "online") == "online" and wandb.login(prompt=False, verify=False)
+
+
+def has_bf16(accelerator: object) -> bool:
+    """Whether the hardware computes in bf16 itself. Emulation is slower than float32."""
+    if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    on_cpu = accelerator == "cpu" or (accelerator == "auto" and not torch.backends.mps.is_available())
+    return on_cpu and torch.cpu._is_avx512_bf16_supported()
