@@ -18,6 +18,8 @@ from .engine.probe import Probe as Probe
 from .explainers.base import Explainer as Explainer
 from .explainers.grad_cam import GradCAM as GradCAM
 from .explainers.integrated_gradients import IntegratedGradients as IntegratedGradients
+from .explainers.perturbation import KernelShap as KernelShap
+from .explainers.perturbation import Lime as Lime
 from .explainers.random_attribution import RandomAttribution as RandomAttribution
 from .explainers.rollout import AttentionRollout as AttentionRollout
 from .explainers.saliency import Saliency as Saliency

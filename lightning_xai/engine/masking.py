@@ -1,5 +1,7 @@
 """The model's answers on masked inputs, packed into full batches across samples."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from lightning_xai.checks import NotApplicable
 from lightning_xai.engine.subject import Subject
 from lightning_xai.features.base import Features
 from lightning_xai.features.inputs import Inputs
+from lightning_xai.features.patches import Patches
 
 
 class Masked:
@@ -16,24 +19,43 @@ class Masked:
         self.subject, self.features, self.inputs = subject, features, inputs
 
     @torch.no_grad()
-    def outputs(self, rows: Tensor, keep: Tensor) -> Tensor:
+    def _each(self, rows: Tensor, keep: Tensor, read: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """`read(outputs, rows)` of each chunk, so that wide outputs are never all held."""
         rows, keep = rows.to(self.subject.device), keep.to(self.subject.device)
-        chunks = self.subject.chunks(len(rows))
         return torch.cat(
-            [self.subject.call(self.features.mask(self.inputs[rows[at]], keep[at])) for at in chunks]
+            [
+                read(self.subject.call(self.features.mask(self.inputs[rows[at]], keep[at])), rows[at])
+                for at in self.subject.chunks(len(rows))
+            ]
         )
+
+    def outputs(self, rows: Tensor, keep: Tensor) -> Tensor:
+        return self._each(rows, keep, lambda outputs, _: outputs)
+
+    def scores(self, rows: Tensor, keep: Tensor, target: Tensor) -> Tensor:
+        """The score of each sample's `target` class."""
+        scores = self.subject.reading.scores
+        return self._each(rows, keep, lambda outputs, own: scores(outputs).gather(1, target[own, None])[:, 0])
 
     def predictions(self, rows: Tensor, keep: Tensor) -> Tensor:
         """The classes, and -1 where the output is not finite."""
-        outputs = self.outputs(rows, keep)
-        return self.subject.reading.predictions(outputs).masked_fill(~outputs.isfinite().all(1), -1)
+        classes = self.subject.reading.predictions
+        return self._each(
+            rows, keep, lambda outputs, _: classes(outputs).masked_fill(~outputs.isfinite().all(1), -1)
+        )
+
+
+def with_patch_size(features: Features, size: int | None) -> Features:
+    if not isinstance(features, Patches) or size is None:
+        return features
+    return Patches((features.channels, features.height, features.width), size)
 
 
 def check_maskable(subject: Subject, features: Features) -> None:
     """A text model that is never handed the attention mask would read as perfectly stable."""
-    one = subject.sample[:1]
-    if not one.is_text:
+    if not subject.sample.is_text:
         return
+    one = subject.sample[features.valid(subject.sample).sum(1).argmax()[None]]
     valid = features.valid(one)
     if valid.sum() < 2:
         return

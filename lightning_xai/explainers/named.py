@@ -8,6 +8,7 @@ from lightning_xai.checks import NotApplicable
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.explainers.grad_cam import GradCAM
 from lightning_xai.explainers.integrated_gradients import IntegratedGradients
+from lightning_xai.explainers.perturbation import KernelShap, Lime
 from lightning_xai.explainers.random_attribution import RandomAttribution
 from lightning_xai.explainers.rollout import AttentionRollout
 from lightning_xai.explainers.saliency import Saliency
@@ -20,6 +21,8 @@ BUILT_IN: dict[str, type[Explainer]] = {
     "integrated_gradients": IntegratedGradients,
     "grad_cam": GradCAM,
     "attention_rollout": AttentionRollout,
+    "lime": Lime,
+    "kernel_shap": KernelShap,
     "random": RandomAttribution,
 }
 
