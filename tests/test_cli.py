@@ -25,7 +25,7 @@ FEW = f"{CIFAR} --data.corruptions [contrast_3] --data.novel [svhn] --trainer.li
 TINY_VIT = "--model.width 8 --model.depth 1 --model.heads 2 --model.mlp_width 8"
 # A run that does little but keep its folder.
 BARE = """
-model: {class_path: ConvNet, init_args: {num_classes: 7, channels: 1, width: 2}}
+model: {class_path: lightning_xai.models.convnet.ConvNet, init_args: {num_classes: 7, channels: 1, width: 2}}
 data: {class_path: lightning_xai.DigitsDataModule, init_args: {corruptions: []}}
 audit: {max_samples: 20}
 trainer:
@@ -43,7 +43,7 @@ COMMANDS = {
     "resnet18_cifar10": f"fit {FEW} --data.corruptions []",
     "vit_cifar10": f"fit {FEW} {TINY_VIT}",
     "vit_compact_cifar10": f"fit {FEW} {TINY_VIT}",
-    "cifar10_ladder": f"test {CIFAR} --model ConvNet",
+    "cifar10_ladder": f"test {CIFAR} --model lightning_xai.models.convnet.ConvNet",
     "image_folders": "fit --data.root photos --data.shifted.night night --data.image_size 32 "
     "--model.name test_resnet --model.pretrained false --audit.max_samples 2",
     "california_housing": "fit --data.path houses.csv --data.target price --data.split_by income",
@@ -140,8 +140,8 @@ def test_weights_are_tested_without_a_checkpoint(bare, recwarn):
     model.net.head.bias.data[3] = 100
     save_file(model.net.state_dict(), "sure.safetensors")
     run(
-        f"test --config configs/vit_cifar10.yaml {FEW} {TINY_VIT} {NO_LOGGER} --model.weights sure.safetensors "
-        "--audit.max_samples 20 --trainer.callbacks [Calibration]"
+        f"test --config configs/vit_cifar10.yaml {FEW} {TINY_VIT} {NO_LOGGER} "
+        "--model.weights sure.safetensors --audit.max_samples 20 --trainer.callbacks [Calibration]"
     )
     scores = xai.Report.load(only("runs/*/xai/test")).scalars()
     assert (scores["calibration/id/accuracy"], scores["calibration/id/confidence"]) == pytest.approx((0.1, 1))

@@ -1,8 +1,6 @@
 """`fit`, `validate` and `test`: LightningCLI with a folder for each run and settings shared by audits."""
 
-import importlib
 import os
-import pkgutil
 import shlex
 import time
 import warnings
@@ -17,7 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 
-from lightning_xai import audits, data, explainers, models
+import lightning_xai
 from lightning_xai.audits.base import Audit
 from lightning_xai.cli.run_folder import CHECKPOINTS, SaveConfig, claim_folder
 from lightning_xai.engine.adapter import Adapter
@@ -53,7 +51,7 @@ class Runner(LightningCLI):
     def __init__(self, args: list[str], name: str) -> None:
         self.name = name
         self._claimed: Path | None = None
-        _import_named_classes()
+        _import_named_classes(args)
         # Lightning's own use of a deprecated torch class, which no user can act on.
         warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
         usage = {
@@ -197,11 +195,11 @@ class Runner(LightningCLI):
         print("", *lines, sep="\n")
 
 
-def _import_named_classes() -> None:
+def _import_named_classes(args: list[str]) -> None:
     """The parser knows a class by its bare name, as in `--trainer.callbacks+=Calibration`, once imported."""
-    for package in (audits, data, explainers, models):
-        for module in pkgutil.iter_modules(package.__path__):
-            importlib.import_module(f"{package.__name__}.{module.name}")
+    for name in lightning_xai.__all__:
+        if any(name in arg or arg in ("-h", "--help") for arg in args):
+            getattr(lightning_xai, name)
 
 
 def wandb_is_online() -> bool:
