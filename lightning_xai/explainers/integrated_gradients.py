@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 KINKED_STEPS = 32
 SMOOTH_STEPS = 16
 FALLBACK_STEPS = 50
-# The size of the path's highest Legendre terms, relative to its mean, above which 16 steps are too few.
-ROUGH = 0.1
+# The size of the path's highest Legendre terms, relative to its mean, above which 16 steps are too few:
+# their error is about a quarter of its square.
+ROUGH = 0.2
 
 
 def gauss_legendre(steps: int) -> tuple[np.ndarray, np.ndarray]:
