@@ -2,8 +2,11 @@ from .audits.base import Audit as Audit
 from .audits.calibration import Calibration as Calibration
 from .audits.defaults import default_callbacks as default_callbacks
 from .audits.drift import AttributionDrift as AttributionDrift
+from .audits.faithfulness import Faithfulness as Faithfulness
 from .audits.fidelity import SurrogateFidelity as SurrogateFidelity
+from .audits.sanity import SanityChecks as SanityChecks
 from .audits.stability import SoftStability as SoftStability
+from .audits.stats import AttributionStats as AttributionStats
 from .checks import NotApplicable as NotApplicable
 from .data.cifar10 import CIFAR10DataModule as CIFAR10DataModule
 from .data.digits import DigitsDataModule as DigitsDataModule
@@ -16,6 +19,7 @@ from .engine.functions import certify as certify
 from .engine.functions import explain as explain
 from .engine.probe import Probe as Probe
 from .explainers.base import Explainer as Explainer
+from .explainers.captum_method import Captum as Captum
 from .explainers.grad_cam import GradCAM as GradCAM
 from .explainers.integrated_gradients import IntegratedGradients as IntegratedGradients
 from .explainers.perturbation import KernelShap as KernelShap

@@ -103,7 +103,7 @@ class Calibration(Audit):
         for split, rows in summary.shown.items():
             if "accuracy" in rows:
                 yield from self._reliability(split, *_judged(rows))
-        yield _predicted_classes(summary)
+        yield predicted_classes(summary)
 
     def _reliability(self, split: str, confidence: np.ndarray, correct: np.ndarray) -> Iterable[Curve]:
         which = calibration.bin_of(confidence, self.bins)
@@ -137,7 +137,7 @@ def _judged(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     return rows["confidence"][known], rows["_correct"][known]
 
 
-def _predicted_classes(summary: Summary) -> Shape:
+def predicted_classes(summary: Summary) -> Shape:
     names = summary.run.classes
     shares = {
         split: np.bincount(rows["_prediction"][rows["_finite"]], minlength=len(names))

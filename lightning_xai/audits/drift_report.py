@@ -98,7 +98,7 @@ def describe(summary: Summary, explainers: list[str], fraction: float) -> Iterab
                 name,
                 levels,
             )
-        yield from _columns(summary, name)
+        yield from column_shares(summary, name)
 
 
 def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]:
@@ -140,7 +140,7 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
         )
 
 
-def _columns(summary: Summary, name: str) -> Iterable[Shape]:
+def column_shares(summary: Summary, name: str) -> Iterable[Shape]:
     features, key = summary.run.features, f"_{name}/shares"
     if not isinstance(features, Columns):
         return
