@@ -58,7 +58,7 @@ def make_report(
                 history.append({"epoch": epoch, "step": 10 * epoch, **point, "value": value * epoch / 2})
                 history[-1] |= {"low": None, "high": None}
         for group in ("gallery", "worst"):
-            facts = {"prediction": MARKUP, "iou": 0.25}
+            facts = {"prediction": MARKUP, "iou": 0.25, "broken iou": 0.5}
             section.add(Example(group, split, place, 0.5, views(kind), facts, ["border"]))
     section.add(Stat("fog_3", "saliency", "iou", 0.987, 0.98, 0.99, 4, logged=False))
 

@@ -55,6 +55,15 @@ def test_runs_that_measured_differently_are_pointed_out_and_not_averaged(other, 
     assert "Not comparable in overlap" in comparison.warnings[0]
 
 
+def test_only_the_stats_of_a_changed_shift_or_explainer_are_kept_apart():
+    first = make_report(shifts={"noise": "3"}, explainers={"saliency": "S()", "grad_cam": "G()"})
+    second = make_report(seed=1, shifts={"noise": "5"}, explainers={"saliency": "S()", "rollout": "R()"})
+    comparison = compare([first, second])
+    assert set(comparison.stats.query("runs == 1")["split"]) == {"noise"}
+    (warning,) = comparison.warnings
+    assert "shift noise differs (3 in report 1; 5 in report 2)" in warning
+
+
 @pytest.mark.parametrize(
     ("other", "warning"),
     [

@@ -81,6 +81,14 @@ def test_a_failed_explainer_is_never_named_without_its_mark(page):
     assert "failed check" not in render(make_report(failed=False))
 
 
+def test_the_findings_of_other_audits_mark_a_failed_explainer():
+    report = make_report()
+    report.sections.append(
+        Section("b", "", "", {}, {}, findings=[Finding("ok", "Both broken and broken_2 hold.")])
+    )
+    assert "Both broken (failed check) and broken_2 hold." in str(report)
+
+
 def test_points_and_levels_are_drawn_where_their_values_are():
     series = [Series("a", [0.0, 1.0], [0.2, 0.8]), Series("control", [0.0, 1.0], [0.4, 0.4], control=True)]
     (figure,) = curve_figures(Report(), [Curve("k", "", "", "x", "y", series, levels={"chance": 0.5})])

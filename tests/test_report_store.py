@@ -74,6 +74,22 @@ def test_a_run_folder_gives_its_test_report_first(tmp_path):
     assert Report.load(tmp_path / "xai/val/report.json").about["model"] == "val"
 
 
+def test_a_resumed_run_gives_its_latest_whole_report(tmp_path):
+    for name in ("val", "val-2", "val-10", "value"):
+        make_report(model=name).save(tmp_path / "xai" / name)
+    (tmp_path / "xai/val-11").mkdir()
+    assert Report.load(tmp_path).about["model"] == "val-10"
+
+
+def test_a_report_stored_in_format_1_still_reads():
+    report = Report.load(Path(__file__).parent / "stored/format_1")
+    assert report.scalars()["overlap/noise/saliency/iou"] == 0.2
+    assert report.failed() == {"broken": "Its maps ignore the weights"}
+    assert report.samples.shape == (32, 8)
+    report.to_html("report.html")
+    assert "Trend over training" in Path("report.html").read_text("utf-8")
+
+
 def edit(change):
     def damage(index, _samples):
         content = json.loads(index.read_text())

@@ -11,6 +11,7 @@ from lightning_xai.reporting.comparison import Comparison
 from lightning_xai.reporting.report import FAILED_COLUMN
 from lightning_xai.reporting.shapes import CLEAN
 from lightning_xai.reporting.store import write_atomically
+from lightning_xai.reporting.summary import unlogged_splits
 from lightning_xai.reporting.words import FAILED_MARK, interval, number, printable, shorten, split_name
 
 TOP_CLASSES = 5
@@ -79,8 +80,7 @@ def _chapters(comparison: Comparison) -> list[Chapter]:
         ]
         chapters.append(Chapter(f"{alike[0].title} ({audit})", alike[0].guide, tables))
     # The ladder's conditions are left to the CSV files.
-    unlogged = {stat.split for section in sections for stat in section.stats if not stat.logged}
-    unlogged -= {stat.split for section in sections for stat in section.stats if stat.logged}
+    unlogged = {split for section in sections for split in unlogged_splits(section)}
     splits = comparison.predictions.groupby("split", sort=False)
     if tables := [_class_table(str(split), found) for split, found in splits if split not in unlogged]:
         guide = (

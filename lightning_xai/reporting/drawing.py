@@ -22,6 +22,7 @@ from lightning_xai.reporting.figures import INK, Figure
 from lightning_xai.reporting.panels import (
     FONT,
     LETTER,
+    SOFT,
     draw_curve,
     draw_grid,
     height_of,
@@ -38,13 +39,12 @@ STYLE = {
     "axes.spines.right": False,
     "axes.spines.left": False,
     "axes.edgecolor": "#b6bdc8",
-    "axes.labelcolor": "#4b5563",
     "axes.axisbelow": True,
     "grid.color": "#e8ebf0",
     "text.color": INK,
     "xtick.color": "#b6bdc8",
-    "xtick.labelcolor": "#4b5563",
-    "ytick.labelcolor": "#4b5563",
+    "xtick.labelcolor": SOFT,
+    "ytick.labelcolor": SOFT,
     "ytick.left": False,
     "svg.fonttype": "none",  # The browser sets the text, in any script.
     "svg.hashsalt": "lightning_xai",
@@ -64,7 +64,7 @@ def panel_svgs(figure: Figure[Curve], width: int) -> list[str]:
     svgs = []
     with _style(PAGE_FONTS):
         for curve in figure.panels:
-            height = height_of(curve)
+            height = height_of(curve, figure)
             canvas = matplotlib.figure.Figure((width / 72, height / 72), dpi=72)
             draw_curve(canvas, (0, 0, width, height), curve, figure)
             text = io.StringIO()
@@ -78,7 +78,7 @@ def picture(figure: Figure[Any]) -> Image.Image:
     panels = figure.panels
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     cell_width = max(max(map(width_of, panels)), 520 // columns)
-    cell_height = max(map(height_of, panels)) + 28
+    cell_height = max(height_of(panel, figure) for panel in panels) + 28
     width = columns * cell_width + 24
     caption = textwrap.wrap(printable(figure.caption), int(width / LETTER) - 6)
     labels = [shorten(label, 48) for label in figure.legend]

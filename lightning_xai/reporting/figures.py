@@ -10,7 +10,7 @@ from lightning_xai.reporting.words import marked, split_name
 
 Panel = TypeVar("Panel", Curve, Grid)
 
-INK, GREY = "#1f2937", "#8a93a0"
+INK, SLATE, GREY = "#1f2937", "#5b6472", "#8a93a0"
 # The first six stay apart under the common kinds of colour blindness.
 COLOURS = (
     *("#2a6fdb", "#e2711d", "#12956f", "#c2439a", "#c9a100", "#45b3e0", "#7a4fd0", "#c1272d"),
@@ -126,6 +126,13 @@ def _named(series: Series, curve: Curve, failed: dict[str, str]) -> Series:
     return series
 
 
+def _is_bare(series: Series) -> bool:
+    """Dense lines, and controls that were not measured, such as a diagonal, get no markers."""
+    if isinstance(series.x[0], str) or len(series.x) == 1:
+        return False
+    return len(series.x) > 16 or (series.control and not series.low)
+
+
 def _legend(report: Report, panels: list[Curve]) -> dict[str, Look]:
     """A split or an explainer keeps its colour throughout a report, wherever the figure allows."""
     stats = [stat for section in report.sections for stat in section.stats if stat.logged]
@@ -146,11 +153,16 @@ def _legend(report: Report, panels: list[Curve]) -> dict[str, Look]:
     spare = [colour for colour in COLOURS if colour not in colours.values()] or [GREY]
     for place, label in enumerate(label for label in labels if label not in colours):
         colours[label] = spare[place % len(spare)]
-    legend = {label: Look(colours[label], MARKERS[i % len(MARKERS)]) for i, label in enumerate(labels)}
+    bare = {s.label for s in series if _is_bare(s)}
+
+    def marker(place: int, label: str) -> str:
+        return "" if label in bare else MARKERS[place % len(MARKERS)]
+
+    legend = {label: Look(colours[label], marker(i, label)) for i, label in enumerate(labels)}
 
     controls = dict.fromkeys(s.label for s in series if s.control and s.label not in legend)
     levels = dict.fromkeys(name for curve in panels for name in curve.levels if name not in legend)
     for i, label in enumerate(controls | levels):
-        marker = MARKERS[i % len(MARKERS)] if label in controls else ""
-        legend[label] = Look(GREY if marker else "#5b6472", marker, DASHES[i % len(DASHES)])
+        dashes = DASHES[i % len(DASHES)]
+        legend[label] = Look(GREY, marker(i, label), dashes) if label in controls else Look(SLATE, "", dashes)
     return legend

@@ -10,12 +10,12 @@ from lightning_xai.reporting.figures import Figure, curve_figures, grid_figures
 from lightning_xai.reporting.report import Report
 from lightning_xai.reporting.shapes import Example
 from lightning_xai.reporting.summary import examples_by_split
-from lightning_xai.reporting.words import marked, plain, slug, split_name
+from lightning_xai.reporting.words import HOW_TO_SEE, mark_mentions, marked, plain, slug, split_name
 
 MOST_EXAMPLES = 16
 SAMPLES = "samples"
 GROUPS = {
-    "gallery": ("Examples", "Samples beside their maps; stronger colour marks what mattered more."),
+    "gallery": ("Examples", f"Samples beside their maps. {HOW_TO_SEE}"),
     "worst": ("Worst samples", "Where this audit saw the most trouble on each split."),
 }
 
@@ -83,9 +83,9 @@ def key_of(stage: str, audit: str, name: str) -> str:
 
 
 def _marked(example: Example, failed: dict[str, str]) -> Example:
-    return replace(
-        example, views=[replace(v, label=marked(v.label, v.explainer, failed)) for v in example.views]
-    )
+    views = [replace(view, label=marked(view.label, view.explainer, failed)) for view in example.views]
+    facts = {mark_mentions(name, failed): fact for name, fact in example.facts.items()}
+    return replace(example, views=views, facts=facts)
 
 
 def _caption(example: Example) -> str:

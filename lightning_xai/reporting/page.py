@@ -2,18 +2,20 @@
 
 import base64
 import functools
+import re
 from typing import Any
 
 import jinja2
 import numpy as np
+from markupsafe import Markup, escape
 from matplotlib.colors import Normalize, to_hex
 
 from lightning_xai.reporting import figures, pictures, summary, words
 from lightning_xai.reporting.drawing import panel_svgs
 from lightning_xai.reporting.report import Report
-from lightning_xai.reporting.shapes import Curve, Grid
+from lightning_xai.reporting.shapes import Curve, Grid, View
 
-PANEL_WIDTHS = {1: 420, 2: 420, 3: 340, 4: 264}  # By the number of panels in a row.
+PANEL_WIDTHS = {1: 400, 2: 400, 3: 340, 4: 264}  # By the number of panels in a row.
 
 
 def render(report: Report, *, framed: bool = False) -> str:
@@ -35,6 +37,21 @@ def _panels(figure: figures.Figure[Curve]) -> dict[str, Any]:
     svgs = panel_svgs(figure, PANEL_WIDTHS[columns])
     urls = [f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}" for svg in svgs]
     return {"columns": columns, "width": PANEL_WIDTHS[columns], "urls": urls}
+
+
+def _sentence(text: str) -> Markup:
+    """Intervals are set quietly, so that the sentence can be read past them."""
+    return Markup(re.sub(r"\[[-+\d.,%e]+, [-+\d.,%e]+\]", r"<small>\g<0></small>", str(escape(text))))
+
+
+def _view_groups(views: list[View]) -> list[list[View]]:
+    """A picture stays on one line with its maps."""
+    groups: list[list[View]] = []
+    for view in views:
+        if not (groups and view.heat):
+            groups.append([])
+        groups[-1].append(view)
+    return groups
 
 
 def _shade(value: float, scale: Normalize) -> str:
@@ -61,6 +78,8 @@ def _templates() -> jinja2.Environment:
         words=words,
         panels_of=_panels,
         scale_of=lambda figure: Normalize(*figures.value_range(figure.panels)),
+        sentence=_sentence,
+        view_groups=_view_groups,
         shade=_shade,
         heat_map=_heat_map,
     )

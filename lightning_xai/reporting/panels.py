@@ -1,5 +1,6 @@
 """Draw one curve or grid into a box of a Matplotlib figure."""
 
+from dataclasses import replace
 from typing import Any
 
 import matplotlib.figure
@@ -11,11 +12,13 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from lightning_xai.reporting.figures import Figure, Look, value_range
 from lightning_xai.reporting.pictures import HEAT, SHADES, ink_on
 from lightning_xai.reporting.shapes import Curve, Grid, Series
-from lightning_xai.reporting.words import number, printable, shorten
+from lightning_xai.reporting.words import number, shorten
 
 # Lengths are in points, which the page shows as CSS pixels.
 FONT = 12
 LETTER = 0.56 * FONT
+FEW_POINTS = 6
+SOFT = "#4b5563"
 
 Box = tuple[float, float, float, float]
 
@@ -27,15 +30,21 @@ def _axes(canvas: matplotlib.figure.Figure, box: Box, left: float, bottom: float
     return canvas.add_axes(tuple(inner / np.tile(canvas.get_size_inches() * 72, 2)))
 
 
-def _categories(curve: Curve) -> list[str]:
-    return list(dict.fromkeys(x for series in curve.series for x in series.x if isinstance(x, str)))
+def _categories(curve: Curve, figure: Figure[Curve]) -> list[str]:
+    """A panel that lacks some of its neighbour's categories keeps their rows, so that the two line up."""
+
+    def names(panel: Curve) -> list[str]:
+        return list(dict.fromkeys(x for series in panel.series for x in series.x if isinstance(x, str)))
+
+    own = names(curve)
+    return own and max((each for each in map(names, figure.panels) if set(own) <= set(each)), key=len)
 
 
-def height_of(panel: Curve | Grid) -> int:
+def height_of(panel: Curve | Grid, figure: Figure[Any]) -> int:
     if isinstance(panel, Grid):
         return 24 * len(panel.rows) + 80 if panel.rows else 240
-    if names := _categories(panel):
-        return 56 + len(names) * max(24, 8 * len(panel.series) + 10)
+    if names := _categories(panel, figure):
+        return 56 + len(names) * max(26, 8 * max(len(each.series) for each in figure.panels) + 10)
     return 220
 
 
@@ -43,12 +52,12 @@ def width_of(panel: Curve | Grid) -> int:
     return max(340, 170 + 48 * len(panel.columns)) if isinstance(panel, Grid) else 340
 
 
-def line_style(look: Look, *, markers: bool = True) -> dict[str, Any]:
+def line_style(look: Look) -> dict[str, Any]:
     return {
         "color": look.colour,
         "linestyle": (0, look.dashes) if look.dashes else "-",
         "linewidth": 1.3 if look.dashes else 1.9,
-        "marker": look.marker if markers else "",
+        "marker": look.marker,
         "markersize": 4.5,
         "markerfacecolor": "white" if look.dashes else look.colour,
     }
@@ -80,27 +89,50 @@ def _tick(value: float, _place: int | None = None) -> str:
 
 
 def draw_curve(canvas: matplotlib.figure.Figure, box: Box, curve: Curve, figure: Figure[Curve]) -> None:
-    if names := _categories(curve):
+    if names := _categories(curve, figure):
         labels = [_wrap(name, int(0.42 * box[2] / LETTER)) for name in names]
         longest = max(len(line) for label in labels for line in label.splitlines() or [""])
         axes = _axes(canvas, box, left=LETTER * longest + 14, bottom=42)
         _dots(axes, curve, names, figure.legend)
         axes.set_yticks(range(len(names)), labels, linespacing=0.95)
         axes.set(xlim=_limits(curve, figure), ylim=(len(names) - 0.5, -0.5))
-        values, level = axes.xaxis, axes.axvline
+        across, values, level = curve.y_label, axes.xaxis, axes.axvline
     else:
         axes = _axes(canvas, box, left=58, bottom=42)
         _lines(axes, curve, figure.legend)
-        axes.set(ylim=_limits(curve, figure), xlabel=printable(curve.x_label))
-        values, level = axes.yaxis, axes.axhline  # type: ignore[assignment]
-        values.set_label_coords(-44 / (box[2] - 74), 0.5)
-    axes.xaxis.set_label_coords(0.5, -24 / (box[3] - 50))
-    values.set_label_text(printable(curve.y_label))
-    values.set_major_locator(MaxNLocator(4 if names else 5, steps=[1, 2, 5, 10], min_n_ticks=3))
+        axes.set(ylim=_limits(curve, figure))
+        across, values, level = curve.x_label, axes.yaxis, axes.axhline  # type: ignore[assignment]
+        _label(axes, curve.y_label, box, upright=True)
+    _label(axes, across, box, upright=False)
+    values.set_major_locator(
+        MaxNLocator(5 if names and box[2] > 380 else 4 if names else 6, steps=[1, 2, 5, 10], min_n_ticks=3)
+    )
     values.set_major_formatter(FuncFormatter(_tick))
     values.grid(True)
     for name, value in curve.levels.items():
-        level(value, **line_style(figure.legend[name], markers=False), zorder=1.5)
+        level(value, **line_style(figure.legend[name]), zorder=1.5)
+
+
+def _label(axes: Axes, text: str, box: Box, *, upright: bool) -> None:
+    """Centred on its axis where it fits. A long one moves over, then shrinks, and only then is cut."""
+    left, bottom, width, height = box
+    room = (height if upright else width) - 8
+    text = shorten(text, int(room / (0.72 * LETTER)))
+    scale = min(1.0, room / (LETTER * len(text) or 1))
+    half = scale * LETTER * len(text) / 2
+    points = 72 / axes.figure.dpi
+    x, y = axes.transAxes.transform((0.5, 0.5)) * points
+    if upright:
+        x, y = left + 8, min(y, bottom + height - half)
+    else:
+        x, y = min(x, left + width - half), bottom + 10
+    place = {
+        "transform": axes.figure.dpi_scale_trans,
+        "ha": "center",
+        "va": "center",
+        "rotation": 90 * upright,
+    }
+    axes.text(x / 72, y / 72, text, size=FONT * scale, color=SOFT).set(**place)
 
 
 def _wrap(name: str, width: int) -> str:
@@ -124,18 +156,25 @@ def _dots(axes: Axes, curve: Curve, names: list[str], legend: dict[str, Look]) -
 
 
 def _lines(axes: Axes, curve: Curve, legend: dict[str, Look]) -> None:
-    for series in curve.series:
+    xs = sorted({float(x) for series in curve.series for x in series.x})
+    for place, series in enumerate(curve.series):
         look = legend[series.label]
         x = np.array(series.x, dtype=float)
-        if len(x) == 1:
-            axes.vlines(x, *_bounds(series), color=look.colour, linewidth=1.5)
+        if series.low and (len(xs) <= FEW_POINTS or len(x) == 1):
+            # Wide bands would run into one another, and so would bars unless set a little apart.
+            x += (place - (len(curve.series) - 1) / 2) * (xs[-1] - xs[0]) * 0.06 / max(4, len(curve.series))
+            axes.vlines(x, *_bounds(series), color=look.colour, linewidth=1.2, alpha=0.6)
         elif series.low:
             axes.fill_between(x, *_bounds(series), color=look.colour, alpha=0.11, linewidth=0)
-        bare = len(x) > 16 or (series.control and len(x) > 1)
-        axes.plot(x, series.y, **line_style(look, markers=not bare), zorder=2 if series.control else 3)
-    xs = sorted({float(x) for series in curve.series for x in series.x})
+        style = line_style(look if len(x) > 1 else replace(look, marker=look.marker or "o"))
+        axes.plot(x, series.y, **style, zorder=2 if series.control else 3)
     whole = all(x.is_integer() for x in xs)
-    if whole and len(xs) <= 6 and min(np.diff(xs), default=1) >= (xs[-1] - xs[0]) / 20 and xs != [0, 1]:
+    if (
+        whole
+        and len(xs) <= FEW_POINTS
+        and min(np.diff(xs), default=1) >= (xs[-1] - xs[0]) / 20
+        and xs != [0, 1]
+    ):
         axes.set_xticks(xs)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole and xs != [0, 1]))

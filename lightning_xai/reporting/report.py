@@ -1,7 +1,7 @@
 """The result of an audit, from which every output is made."""
 
 import html
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 
 from lightning_xai.reporting import store
 from lightning_xai.reporting.shapes import Finding, Section
+from lightning_xai.reporting.words import mark_mentions
 
 TABLE_COLUMNS = ["audit", "split", "explainer", "stat", "value", "low", "high", "n"]
 SAMPLE_COLUMNS = ["audit", "split", "index", "label", "prediction", "explainer", "stat", "value"]
@@ -63,8 +64,16 @@ class Report:
         return {explainer: "; ".join(parts) for explainer, parts in reasons.items()}
 
     def findings(self) -> list[tuple[Section, Finding]]:
-        """Every finding with its section, warnings first."""
-        found = [(section, finding) for section in self.sections for finding in section.findings]
+        """Every finding with its section, warnings first. Failed explainers are marked in the text."""
+        failed = self.failed()
+        found = [
+            (
+                section,
+                finding if section.failed else replace(finding, text=mark_mentions(finding.text, failed)),
+            )
+            for section in self.sections
+            for finding in section.findings
+        ]
         return sorted(found, key=lambda pair: ["warning", "ok", "note"].index(pair[1].level))
 
     def save(self, folder: str | Path) -> None:

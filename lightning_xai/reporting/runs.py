@@ -9,6 +9,7 @@ from typing import Any
 from lightning_xai.reporting import store
 from lightning_xai.reporting.report import Report
 from lightning_xai.reporting.shapes import CLEAN, Section, Stat
+from lightning_xai.reporting.summary import unlogged_splits
 from lightning_xai.reporting.words import plain, shorten
 
 # These change which samples are drawn or how the work is done, but not what is measured.
@@ -39,13 +40,13 @@ def load_runs(sources: Sequence[str | Path | Report]) -> list[Run]:
 def conditions(run: Run, section: Section, stat: Stat) -> dict[str, Any]:
     """The settings that bear on one stat. Other explainers and other shifts do not."""
     found = {name: value for name, value in section.settings.items() if name not in HARMLESS}
-    for kind, name in (("explainers", stat.explainer), ("shifts", stat.split)):
-        if isinstance(found.get(kind), dict):
-            entries = found.pop(kind)
-            if name in entries:
-                found[name] = entries[name]
-            elif name not in ("", CLEAN):
-                found[kind] = entries  # A mean over several of them.
+    explainers, shifts = (found.pop(kind, None) or {} for kind in ("explainers", "shifts"))
+    if stat.explainer in explainers:
+        found[f"explainer {stat.explainer}"] = explainers[stat.explainer]
+    if stat.split in shifts:
+        found[f"shift {stat.split}"] = shifts[stat.split]
+    elif stat.split != CLEAN:  # A mean over the ladder.
+        found["ladder"] = {name: shifts.get(name) for name in sorted(unlogged_splits(section))}
     return {"stage": run.report.about.get("stage"), **found}
 
 

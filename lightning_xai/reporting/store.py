@@ -20,8 +20,8 @@ from lightning_xai.reporting.shapes import Section
 FORMAT_VERSION = 1
 INDEX = "report.json"
 SAMPLES = re.compile(r"samples-[0-9a-f]{16}\.parquet")
-# Below a run's folder, best first.
-PLACES = (".", "xai/test", "xai/val", "test", "val")
+# A run that is resumed or tested again goes on in `val-2`, `test-2` and so on.
+STAGE = re.compile(r"(test|val)(?:-(\d+))?")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -54,11 +54,17 @@ def sample_files(folder: Path) -> list[Path]:
 
 
 def locate(path: Path) -> list[Path]:
-    """Each `report.json` meant by a run's folder, a report's folder or the file itself, best first."""
+    """The `report.json` that a path means. Of a run's folder, the latest of each stage, test first."""
     if path.suffix == ".json" and path.is_file():
         return [path]
-    if found := [path / place / INDEX for place in PLACES if (path / place / INDEX).is_file()]:
-        return found
+    if (path / INDEX).is_file():
+        return [path / INDEX]
+    files = (path / "xai" if (path / "xai").is_dir() else path).glob(f"*/{INDEX}")
+    stages = [
+        (name[1], int(name[2] or 1), file) for file in files if (name := STAGE.fullmatch(file.parent.name))
+    ]
+    if latest := {stage: file for stage, _, file in sorted(stages)}:
+        return list(latest.values())
     raise FileNotFoundError(
         f"No report in {path}: there is no {INDEX} in it, or in its xai/test or xai/val. "
         "Give the folder of one run, or a folder written by Report.save()."

@@ -1,5 +1,6 @@
 """What the outputs show of a section: its stats as a table, and its examples in order."""
 
+import math
 from dataclasses import dataclass
 
 from lightning_xai.reporting.shapes import CLEAN, Example, Section, Stat
@@ -35,14 +36,19 @@ def pivot(stats: list[Stat]) -> tuple[list[str], list[Row]]:
     return list(dict.fromkeys(stat.stat for stat in stats)), rows
 
 
+def unlogged_splits(section: Section) -> set[str]:
+    """The conditions of a ladder, which summaries leave out."""
+    return {s.split for s in section.stats} - {s.split for s in section.stats if s.logged}
+
+
 def examples_by_split(section: Section, group: str) -> dict[str, list[Example]]:
-    """The examples of a group, lowest rank first. A ladder's are cut to keep pages and uploads small."""
+    """A group's examples, shifted splits first. A ladder's are thinned to keep pages and uploads small."""
     splits: dict[str, list[Example]] = {}
     for example in section.examples:
         if example.group == group and example.views:
             splits.setdefault(example.split, []).append(example)
-    unlogged = {s.split for s in section.stats} - {s.split for s in section.stats if s.logged}
-    shown = [split for split in splits if split not in unlogged]
-    rest = [split for split in splits if split in unlogged]
-    shown += rest[:: -(-len(rest) // MOST_LADDER_SPLITS) or 1]
+    unlogged = unlogged_splits(section)
+    rungs = [split for split in splits if split in unlogged]
+    shown = rungs[:: math.ceil(len(rungs) / MOST_LADDER_SPLITS) or 1]
+    shown += sorted((split for split in splits if split not in unlogged), key=lambda split: split == CLEAN)
     return {split: sorted(splits[split], key=lambda example: example.rank) for split in shown}

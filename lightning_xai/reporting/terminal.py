@@ -5,7 +5,7 @@ from collections.abc import Container
 
 from lightning_xai.reporting.report import Report
 from lightning_xai.reporting.shapes import Section, Stat
-from lightning_xai.reporting.summary import Row, headline_stats, pivot
+from lightning_xai.reporting.summary import Row, headline_stats, pivot, unlogged_splits
 from lightning_xai.reporting.words import interval, marked, number, printable, run_line, shorten
 
 WIDTH = 100
@@ -26,6 +26,8 @@ def render(report: Report) -> str:
         if table := _table(section, failed):
             lines += ["", *_wrap("", f"{section.title} ({section.name})"), *table]
     lines += ["", "Brackets hold 95% intervals. The split named id is the clean data."]
+    if rungs := {split for section in report.sections for split in unlogged_splits(section)}:
+        lines.append(f"The ladder's {len(rungs)} conditions are averaged by severity; the page has each.")
     return "\n".join(lines)
 
 

@@ -1,9 +1,8 @@
 """How names and numbers are written, in every output."""
 
 import hashlib
-import json
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import pandas as pd
@@ -11,6 +10,7 @@ import pandas as pd
 from lightning_xai.reporting.shapes import CLEAN
 
 FAILED_MARK = "(failed check)"
+HOW_TO_SEE = "Colour marks what mattered most; each map has its own scale."
 
 
 def number(value: float) -> str:
@@ -26,13 +26,13 @@ def interval(low: float | None, high: float | None) -> str:
     return "" if low is None or high is None else f"[{number(low)}, {number(high)}]"
 
 
-def plain(value: Any) -> str:
+def plain(value: Any, digits: int = 3) -> str:
     """A setting, or a fact about a sample."""
-    if isinstance(value, str):
-        return value
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    return json.dumps(value, default=str, ensure_ascii=False)
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{digits}g}"
+    if isinstance(value, dict):
+        return "; ".join(f"{key}: {plain(each, digits)}" for key, each in value.items())
+    return ", ".join(plain(each, digits) for each in value) if isinstance(value, list | tuple) else str(value)
 
 
 def split_name(split: str) -> str:
@@ -42,6 +42,13 @@ def split_name(split: str) -> str:
 def marked(label: str, explainer: str, failed: Container[str]) -> str:
     """The label of something that comes from an explainer, marked if that failed a sanity check."""
     return f"{label or explainer} {FAILED_MARK}" if explainer in failed else label
+
+
+def mark_mentions(text: str, failed: Iterable[str]) -> str:
+    """Mark each failed explainer where a sentence first names it."""
+    for explainer in failed:
+        text = re.sub(rf"(?<!\w){re.escape(explainer)}(?!\w)", rf"\g<0> {FAILED_MARK}", text, count=1)
+    return text
 
 
 def printable(text: str) -> str:
@@ -68,7 +75,7 @@ def run_line(about: dict[str, Any]) -> list[str]:
     parts = [
         f"{about['parameters']:,} parameters" if about.get("parameters") else None,
         stage and f"{stage} data",
-        f"epoch {about['epoch']}" if about.get("epoch") is not None else None,
+        f"epoch {about['epoch']}" if about.get("step") else None,
         f"seed {about['train_seed']}" if about.get("train_seed") is not None else None,
     ]
     return [part for part in parts if part]
