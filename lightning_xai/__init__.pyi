@@ -18,6 +18,7 @@ from .engine.evaluate import evaluate as evaluate
 from .engine.functions import certify as certify
 from .engine.functions import explain as explain
 from .engine.probe import Probe as Probe
+from .engine.smoothed import Smoothed as Smoothed
 from .explainers.base import Explainer as Explainer
 from .explainers.captum_method import Captum as Captum
 from .explainers.grad_cam import GradCAM as GradCAM

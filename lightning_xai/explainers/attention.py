@@ -19,7 +19,7 @@ class Attention(TorchFunctionMode):
     """Collects each attention layer's (B, queries, keys) weights, averaged over heads.
 
     Args:
-        unfused: Compute each fused layer's output from the captured weights, to show that they are the model's.
+        unfused: Compute each fused layer's output from the captured weights, to show that they are its own.
     """
 
     def __init__(self, unfused: bool = False) -> None:
@@ -34,7 +34,7 @@ class Attention(TorchFunctionMode):
             if func is F.scaled_dot_product_attention:
                 named = dict(zip(FUSED_ARGUMENTS, args, strict=False)) | kwargs
                 weights = _weights(named)
-                self.maps.append(weights.flatten(1, -3).mean(1) if weights.ndim > 3 else weights)
+                self.maps.append(_over_heads(weights))
                 if self.unfused:
                     return (weights @ _per_head(named["value"], named["query"]).to(weights.dtype)).to(
                         result.dtype
@@ -48,13 +48,19 @@ class Attention(TorchFunctionMode):
                 self.maps.append(widen(weights))
                 if self.unfused:
                     return output, result[1]
-            elif func in SOFTMAXES and result.ndim == 4 and _axis(args, kwargs) in (-1, 3):
-                self.maps.append(widen(result).mean(1))
+            elif func in SOFTMAXES and _over_keys(result, args[1] if len(args) > 1 else kwargs.get("dim")):
+                self.maps.append(_over_heads(widen(result)))
         return result
 
 
-def _axis(args: Any, kwargs: Any) -> int | None:
-    return args[1] if len(args) > 1 else kwargs.get("dim")
+def _over_heads(weights: Tensor) -> Tensor:
+    return weights.flatten(1, -3).mean(1) if weights.ndim > 3 else weights.detach()
+
+
+def _over_keys(result: Tensor, axis: int | None) -> bool:
+    """Whether a softmax is attention, rather than class probabilities or a gate."""
+    one_head = result.ndim == 3 and result.shape[1] == result.shape[2] > 1
+    return (result.ndim > 3 or one_head) and axis in (-1, result.ndim - 1)
 
 
 def _per_head(grouped: Tensor, query: Tensor) -> Tensor:

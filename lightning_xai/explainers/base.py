@@ -42,7 +42,7 @@ class Explainer:
 
     @name.setter
     def name(self, name: str) -> None:
-        self._name = name
+        self._name = checks.key_part("an explainer", name)
 
     def options(self) -> dict[str, Any]:
         return {
@@ -64,6 +64,7 @@ class Explainer:
         return f"{type(self).__name__}({options})"
 
     def checked(self, probe: "Probe", target: Tensor) -> Tensor:
+        """`attribute`, with autograd on and the result's shape verified."""
         with torch.enable_grad():
             maps = self.attribute(probe, target)
         shape = probe.inputs.values.shape
@@ -73,9 +74,10 @@ class Explainer:
             or (probe.inputs.is_text and maps.ndim == 3 and maps.shape[:2] == shape)
         )
         if not fits:
+            given = tuple(maps.shape) if isinstance(maps, Tensor) else type(maps).__name__
             raise ValueError(
-                f"The explainer {self.name!r} gave {tuple(getattr(maps, 'shape', ())) or type(maps).__name__} for "
-                f"inputs of shape {tuple(shape)}. It must give their shape, or (B, 1, H, W) for images."
+                f"The explainer {self.name!r} gave {given} for inputs of shape {tuple(shape)}. It must give "
+                "their shape, or (B, 1, H, W) for images."
             )
         return widen(maps.detach()).to(probe.inputs.values.device)
 
@@ -93,6 +95,8 @@ def _frozen(value: Any) -> Hashable:
         )
     if isinstance(value, list | tuple):
         return tuple(map(_frozen, value))
+    if isinstance(value, Explainer):
+        return value.key
     return value if isinstance(value, Hashable) else id(value)
 
 
@@ -102,6 +106,8 @@ def _short(value: Any) -> str:
         return "{" + ", ".join(f"{name!r}: {_short(item)}" for name, item in value.items()) + "}"
     if isinstance(value, Tensor):
         return f"tensor{tuple(value.shape)}"
-    if isinstance(value, str | int | float | tuple | list | Explainer | None):
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_short, value))})"
+    if isinstance(value, str | int | float | Explainer | None):
         return repr(value)
     return getattr(value, "__name__", type(value).__name__)

@@ -1,3 +1,5 @@
+"""Grad-CAM (Selvaraju et al., 2017)."""
+
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
@@ -26,13 +28,15 @@ class GradCAM(Reader):
 
     def __init__(self, layer: str | nn.Module | None = None, name: str | None = None) -> None:
         super().__init__(name)
+        if not isinstance(layer, str | nn.Module | None):
+            raise TypeError(f"`layer` must be one submodule or its name, not {type(layer).__name__}.")
         self.layer = layer
 
     def check(self, setting: "Setting") -> None:
         self.layers(setting.subject)
 
     def layers(self, subject: "Subject") -> list[Layer]:
-        return [subject.layers.last() if self.layer is None else subject.layers.named(self.layer)]
+        return [subject.layers.chosen(self.layer)]
 
     def read(self, trace: Trace) -> Tensor:
         (layer,) = self.layers(trace.subject)

@@ -1,33 +1,54 @@
 """Find, by probing, which of a model's layers lie over the image and which of them the output reads.
 
-Each half of one image is disturbed in turn. A layout is right if the layer responds in the matching half.
+The answer follows from the model's structure wherever that can give it, so that training does not change it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from statistics import fmean
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from lightning_xai.checks import NotApplicable
-from lightning_xai.explainers.taps import Layer, Layout, Order, keep, watching
+from lightning_xai.explainers.layouts import Layout, Order, Size, evidence, halves, layouts, proportioned
+from lightning_xai.explainers.taps import Layer, find_module, keep, watching
+from lightning_xai.features.inputs import Inputs
 
 if TYPE_CHECKING:
     from lightning_xai.engine.subject import Subject
 
-MAX_PREFIX = 16
-# The correlation between a layer's response and the disturbed half that shows it to lie over the image.
-MIN_LOCALITY = 0.3
+# The locality that shows a layout to be right. By chance it stays well below.
+LOCAL = 0.1
+# Cells that follow single halves this sharply, but not their own, have been shuffled.
+SHARP = 0.6
 
-Call = tuple[nn.Module, int]
+
+@dataclass(eq=False)
+class Seen:
+    """One call of one module on one image."""
+
+    module: nn.Module
+    call: int
+    output: Tensor
+    options: list[Layout]
+    ends_in_convolution: bool
+    # The (C, rows, columns) of the latest convolution over the image.
+    convolved: Size
+    gradient: Tensor | None = None
+    certain: Layout | None = None
+    # How far the output moved for each disturbed half, summed over the channels of each possible order.
+    moved: defaultdict[Order, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
 
 
 class Layers:
-    """Attributes:
-    grids: Every call whose output lies over the image, in the order in which they end.
-    live: Those of them whose grid has a gradient.
+    """The grids of a model.
+
+    Attributes:
+        grids: Every call whose output lies over the image, in the order in which they end.
+        live: Those of them whose grid the output reads.
     """
 
     def __init__(self, subject: "Subject") -> None:
@@ -36,187 +57,181 @@ class Layers:
                 "Layer maps need images. For tables and text use `saliency` or `integrated_gradients`."
             )
         subject.need_gradients()
-        self.names = {module: name for name, module in subject.model.named_modules()}
-        self._size = subject.sample.values.shape[2:]
-        activations, gradients, convolved = self._clean_pass(subject)
-        responses = self._responses(subject, activations)
-        # Outputs of one shape share a layout, and early ones, where little is mixed, show it best.
-        scores: defaultdict[tuple[torch.Size, Layout], dict[Call, float]] = defaultdict(dict)
-        for call, by_layout in responses.items():
-            for layout, halves in by_layout.items():
-                scores[activations[call].shape, layout][call] = _locality(halves) if len(halves) == 4 else -1
+        self._model = subject.model
+        self._names = {module: name for name, module in subject.model.named_modules()}
+        self._image: Size = tuple(subject.sample.values.shape[2:])
+        calls = self._clean_pass(subject)
+        self._settle_convolutions(calls)
+        if doubtful := [seen for seen in calls if seen.certain is None]:
+            self._disturb(subject, doubtful)
         self.grids: list[Layer] = []
-        for call, by_layout in responses.items():
-            shape = activations[call].shape
-            layout = max(
-                by_layout,
-                key=lambda option: fmean(scores[shape, option].values()) + scores[shape, option][call],
-            )
-            usual = layout.order == "channels_first" and (call in convolved or len(by_layout) == 1)
-            if max(scores[shape, layout].values()) >= MIN_LOCALITY or (
-                usual and self._convolved_size(layout, convolved, activations)
-            ):
-                self.grids.append(Layer(self.names[call[0]], *call, layout, call in convolved))
-        self.live = [
-            layer
-            for layer in self.grids
-            if (gradient := gradients[layer.module, layer.call]) is not None
-            and bool(layer.grid(gradient).any())
-        ]
-        # A head that starts at zero passes no gradient to any layer.
-        self.silent = not any(gradient is not None and gradient.any() for gradient in gradients.values())
+        self.live: list[Layer] = []
+        self._read: dict[Layout, Tensor] = {}
+        by_shape: dict[Size, Layout] = {}
+        for seen in calls:
+            if not (layout := seen.certain or _likeliest(seen, by_shape)):
+                continue
+            by_shape[seen.output.shape] = layout
+            layer = Layer(self._names[seen.module], seen.module, seen.call, layout, seen.ends_in_convolution)
+            self.grids.append(layer)
+            if seen.gradient is not None and layout.grid(seen.gradient).any():
+                self.live.append(layer)
+            if seen.gradient is not None and layout.tokens:
+                self._read[layout] = layout.sequence(seen.gradient)[0].ne(0).any(0)
 
-    @staticmethod
-    def _convolved_size(layout: Layout, convolved: set[Call], activations: dict[Call, Tensor]) -> bool:
-        """A deep layer may see the whole image from every cell. A convolution's grid is a grid all the same."""
-        return any(activations[call].shape[2:] == (layout.rows, layout.columns) for call in convolved)
-
-    def _clean_pass(
-        self, subject: "Subject"
-    ) -> tuple[dict[Call, Tensor], dict[Call, Tensor | None], set[Call]]:
-        kept: dict[Call, Tensor] = {}
-        convolved: set[Call] = set()
-        copies: list[Tensor] = []
+    def _clean_pass(self, subject: "Subject") -> list[Seen]:
+        calls: list[Seen] = []
+        options_of = cache(layouts)
+        convolved: Size = ()
+        fresh: Tensor | None = None
 
         def see(module: nn.Module, call: int, output: Tensor) -> Tensor | None:
-            if not any(self._layouts(output)) or _is_attention(output):
+            nonlocal convolved, fresh
+            if not (options := options_of(output.shape, self._image)):
                 return None
-            kept[module, call], copy = keep(output)
-            if "Convolution" in getattr(output.grad_fn, "name", str)() or any(
-                output is known for known in copies
-            ):
-                convolved.add((module, call))
-                copies.append(copy)
+            convolution = output is fresh or "Convolution" in type(output.grad_fn).__name__
+            if convolution and output.ndim == 4 and proportioned(output.shape[2:], self._image):
+                convolved = output.shape[1:]
+            kept, copy = keep(output)
+            fresh = copy if convolution else None
+            calls.append(Seen(module, call, kept, options, convolution, convolved))
             return copy
 
         one = subject.sample[:1]
-        with torch.enable_grad():
-            with watching(self.names, see):
-                outputs = subject.call(
-                    one.with_values(one.values.detach().requires_grad_()), exact=True, plain=True
-                )
-            found = torch.autograd.grad(outputs.max(), list(kept.values()), allow_unused=True) if kept else ()
-        return {call: a.detach() for call, a in kept.items()}, dict(zip(kept, found, strict=True)), convolved
+        one = one.with_values(one.values.detach().requires_grad_())
+        with torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
+            with watching(self._names, see):
+                outputs = subject.call(one, exact=True, plain=True)
+            # NaN survives a product with zero, so a head or a branch that starts at zero hides nothing.
+            poison, kept = torch.full_like(outputs, torch.nan), [seen.output for seen in calls]
+            gradients = torch.autograd.grad(outputs, kept, poison, allow_unused=True) if kept else ()
+        for seen, gradient in zip(calls, gradients, strict=True):
+            seen.output, seen.gradient = seen.output.detach(), gradient
+        return calls
 
-    def _responses(
-        self, subject: "Subject", clean: dict[Call, Tensor]
-    ) -> dict[Call, dict[Layout, list[Tensor]]]:
-        """For each call and each layout that its shape allows: how much each cell moved, for each half."""
-        responses = {call: {layout: [] for layout in self._layouts(a)} for call, a in clean.items()}  # type: ignore[var-annotated]
+    def _settle_convolutions(self, calls: list[Seen]) -> None:
+        """A convolution's axes are known, and so are those of an output that can only be read like it."""
+        shapes = {seen.convolved for seen in calls}
+        for seen in calls:
+            shape, usual = seen.output.shape, seen.options[0]
+            if usual.order != "channels_first" or not proportioned(usual.size, self._image):
+                continue
+            pooled = shape[1:2] == seen.convolved[:1] and shape[2:] < seen.convolved[1:]
+            like_one = shape[2:] == seen.convolved[1:] or shape[1:] in shapes or pooled
+            transposable = proportioned(shape[1:3], self._image) and any(
+                shape[1:3] == other[1:] for other in shapes
+            )
+            if like_one and (seen.ends_in_convolution or not transposable):
+                seen.certain = usual
+
+    def _disturb(self, subject: "Subject", calls: list[Seen]) -> None:
+        """Add noise to each half of the image, and note how far each cell of each layout moves."""
+        by_call = {(seen.module, seen.call): seen for seen in calls}
+        four = subject.sample[torch.zeros(4, dtype=torch.long)]
+        noise = torch.randn(four.values.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+        noise = (noise * halves(self._image)[:, None]).to(four.values)
+        four = four.with_values(four.values + noise * four.values.std().nan_to_num().clamp(min=0.1))
 
         def see(module: nn.Module, call: int, output: Tensor) -> None:
-            if (module, call) in clean and output.shape == clean[module, call].shape:
-                change = (output - clean[module, call]).abs_()
-                for layout, halves in responses[module, call].items():
-                    halves.append(layout.grid(change)[0].sum(0))
+            if (seen := by_call.get((module, call))) is None:
+                return
+            for order, layout in {option.order: option for option in seen.options}.items():
+                # What does not grow with the batch, such as a table of positions, is not about the image.
+                shape = list(seen.output.shape)
+                shape[order == "tokens_first"] = len(part)
+                if list(output.shape) == shape:
+                    change = (output - seen.output).abs_().sum(layout.channel_axis, keepdim=True)
+                    seen.moved[order] += change.cpu().split(1, int(order == "tokens_first"))
 
-        one, (height, width) = subject.sample[:1], self._size
-        noise = torch.randn(one.values.shape, generator=torch.Generator().manual_seed(0)).to(one.values)
-        noise *= one.values.std().nan_to_num().clamp(min=0.1)
-        top, left = torch.arange(height)[:, None] < height / 2, torch.arange(width) < width / 2
-        for half in (top, ~top, left, ~left):
-            with watching(self.names, see), torch.no_grad():
-                subject.call(
-                    one.with_values(one.values + noise * half.to(noise.device)), exact=True, plain=True
-                )
-        return responses
+        for rows in subject.chunks(4):
+            part = four[rows]
+            with watching({seen.module for seen in calls}, see), torch.no_grad():
+                subject.call(part, exact=True, plain=True)
 
-    def _layouts(self, output: Tensor) -> Iterator[Layout]:
-        """The layouts that fit one sample's output and the image's proportions."""
-        shape = output.shape
-        if len(shape) == 4 and shape[0] == 1:
-            if self._proportioned(shape[2], shape[3]):
-                yield Layout("channels_first", shape[2], shape[3])
-            if self._proportioned(shape[1], shape[2]):
-                yield Layout("channels_last", shape[1], shape[2])
-        if len(shape) != 3 or 1 not in shape[:2]:
-            return
-        orders: list[tuple[Order, int]] = [("tokens", shape[1]), ("channel_tokens", shape[2])]
-        for order, count in orders if shape[0] == 1 else [("tokens_first", shape[0])]:
-            for prefix in range(min(MAX_PREFIX, count - 1) + 1 if order != "channel_tokens" else 1):
-                cells = count - prefix
-                ideal = round((cells * self._size[0] / self._size[1]) ** 0.5)
-                for rows in range(max(1, ideal - 1), ideal + 2):
-                    if cells % rows == 0 and self._proportioned(rows, cells // rows):
-                        yield Layout(order, rows, cells // rows, prefix)  # type: ignore[arg-type]
-
-    def _proportioned(self, rows: int, columns: int) -> bool:
-        height, width = self._size
-        if rows * columns < 2 or rows > 2 * height or columns > 2 * width:
-            return False
-        # Padding trims both sides alike, and rounding moves each by up to a cell.
-        trimmed = abs((height - rows) - (width - columns)) <= 1
-        return (
-            rows == columns
-            if height == width
-            else trimmed or abs(rows * width - columns * height) <= 1.5 * (height + width)
-        )
+    def chosen(self, layer: str | nn.Module | None) -> Layer:
+        return self.last() if layer is None else self.named(layer)
 
     def last(self) -> Layer:
-        """The last layer over the image that the output reads."""
-        options = self.grids if self.silent else self.live
-        # A projection to queries, keys or values carries only a part of what the patches hold.
-        whole = [layer for layer in options if not isinstance(layer.module, nn.Linear)]
-        if not options:
+        """The last layer over the image that the output reads, short of the head's pooling."""
+        if not self.live:
             raise NotApplicable(
-                "No layer of this model keeps a spatial or token grid that its output reads, so Grad-CAM has nothing "
-                "to show. Use `saliency` or `integrated_gradients`."
+                "No layer of this model keeps a spatial or token grid that its output reads, so there is no "
+                "layer map to show. Use `saliency` or `integrated_gradients`."
             )
-        return (whole or options)[-1]
+        # A projection to queries, keys or values carries only a part of what the patches hold.
+        projections = {part for module in self._names if _is_linear(module) for part in module.modules()}
+        options = [layer for layer in self.live if layer.module not in projections] or self.live
+        learned = [layer for layer in self.live if list(layer.module.parameters(recurse=False))]
+        start = self.live.index((learned or options)[-1])
+        unpooled = takewhile(
+            lambda layer: layer.layout.size == self.live[start].layout.size, self.live[start:]
+        )
+        reach = {*self.live[:start], *unpooled}
+        return ([layer for layer in options if layer in reach] or options)[-1]
 
     def named(self, layer: str | nn.Module) -> Layer:
-        module = find_module(self.names, layer)
-        for options in (self.live, self.grids if self.silent else []):
-            if calls := [option for option in options if option.module is module]:
-                return calls[-1]
+        """The last live call of a module."""
+        module = find_module(self._model, layer)
+        if calls := [option for option in self.live if option.module is module]:
+            return calls[-1]
         if any(option.module is module for option in self.grids):
             why = (
-                "is dead: the output reads none of its patches, so its gradient is zero and so would every map be. "
-                "A class-token head reads no patch after the last attention"
+                "is dead: the output reads none of its patches, so its gradient is zero and so would every "
+                "map be. A class-token head reads no patch after the last attention"
             )
         else:
             why = "has no spatial or token grid on these images (it may be 1x1, or never called)"
         raise NotApplicable(
-            f"The layer {self.names[module]!r} {why}. Leave `layer` unset to use {self.last().name!r}."
+            f"The layer {self._names[module]!r} {why}. Leave `layer` unset to use {self.last().name!r}."
         )
 
+    def read_by_head(self, layout: Layout) -> Tensor:
+        """Which tokens of the last sequence with this layout the output reads."""
+        return self._read[layout]
 
-def find_module(names: dict[nn.Module, str], layer: str | nn.Module) -> nn.Module:
-    """A module given as itself, by its full name, or by an end of its name that no other shares."""
-    if isinstance(layer, nn.Module):
-        if layer not in names:
-            raise ValueError("The `layer` is not a part of the audited model. Give it by name.")
-        return layer
-    matches = [module for module, name in names.items() if name == layer]
-    matches = matches or [module for module, name in names.items() if name.endswith(f".{layer}")]
-    if len(matches) != 1:
-        choices = [names[module] for module in matches] or [
-            name for name in names.values() if 0 < len(name.split(".")) < 3
-        ]
-        raise ValueError(
-            f"{layer!r} does not name one layer of the model. Choose from: {', '.join(filter(None, choices[-40:]))}."
-        )
-    return matches[0]
-
-
-def _is_attention(output: Tensor) -> bool:
-    square = output.shape[-1] == output.shape[-2]
-    return square and bool((output.detach().sum(-1) - 1).abs().max() < 1e-3)
-
-
-def _locality(halves: list[Tensor]) -> float:
-    """The weaker, over the two axes, of the correlations between a cell's response and its half."""
-    scores = []
-    for axis, (first, second) in enumerate((halves[:2], halves[2:])):
-        if first.shape[axis] > 1:
-            contrast = (first - second) / (first + second).clamp(min=1e-30)
-            side = ((first.shape[axis] - 1) / 2 - torch.arange(first.shape[axis], device=first.device)).sign()
-            side = side.unsqueeze(1 - axis).expand_as(contrast)
-            scores.append(
-                float(
-                    torch.cosine_similarity(
-                        (contrast - contrast.mean()).flatten(), side.flatten(), 0
-                    ).nan_to_num()
-                )
+    def check_size(self, inputs: Inputs) -> None:
+        """A sequence does not show its grid, so that is known only for images of the probed size."""
+        if inputs.values.shape[2:] != self._image:
+            raise ValueError(
+                f"These images are {tuple(inputs.values.shape[2:])} and the clean ones {self._image}, so "
+                "their patches lie differently. Resize every split to one size."
             )
-    return min(scores)
+
+
+def _likeliest(seen: Seen, by_shape: dict[Size, Layout]) -> Layout | None:
+    """The layout that the structure suggests, unless the cells show another or show that it is wrong."""
+
+    @cache
+    def found(layout: Layout) -> tuple[float, float]:
+        return evidence(torch.cat([layout.grid(part)[:, 0] for part in seen.moved[layout.order]]))
+
+    options = [option for option in seen.options if len(seen.moved[option.order]) == 4]
+    if chosen := _expected(seen, options, by_shape):
+        # Once a sequence's grid has been seen, the open question is which axis holds it.
+        settled = chosen in by_shape.values()
+        options = [option for option in options if option.order != chosen.order or not settled]
+    bar = LOCAL + (max(found(chosen)[0], 0) if chosen else 0)
+    rivals = [option for option in options if found(option)[0] >= bar] if bar < 1 else []
+    chosen = max(rivals, key=found, default=chosen)
+    if chosen is None:
+        return None
+    locality, sharpness = found(chosen)
+    return None if sharpness > SHARP and locality < sharpness / 2 else chosen
+
+
+def _expected(seen: Seen, options: list[Layout], by_shape: dict[Size, Layout]) -> Layout | None:
+    """Deep in a model every cell may see the whole image, and then only an output's origin tells its grid."""
+    if (same := by_shape.get(seen.output.shape)) in options:
+        return same
+    # A pooled vector may have as many channels as the grid had cells.
+    options = [option for option in options if seen.output.shape[option.channel_axis] > 1]
+    latest = [layout for layout in reversed(by_shape.values()) if layout.order != "channel_tokens"]
+    made = [option for option in options if option.grid(seen.output).shape[1:] == seen.convolved]
+    widened = [layout for layout in latest if layout in options]
+    strided = [half for layout in latest for half in layout.halved() if half in options]
+    return next(iter(widened + made + strided), None)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Low-rank adapters and quantised layers stand in for `nn.Linear` without deriving from it."""
+    return hasattr(module, "in_features") and hasattr(module, "weight")

@@ -1,3 +1,5 @@
+"""Attention roll-out (Abnar and Zuidema, 2020)."""
+
 from typing import TYPE_CHECKING
 
 import torch
@@ -5,7 +7,7 @@ from torch import Tensor
 
 from lightning_xai.checks import NotApplicable
 from lightning_xai.explainers.attention import Attention
-from lightning_xai.explainers.taps import Layout
+from lightning_xai.explainers.layouts import Layout
 from lightning_xai.explainers.trace import Reader, Trace
 from lightning_xai.features.patches import resize
 
@@ -36,30 +38,36 @@ def _parts(maps: list[Tensor], count: int) -> tuple[list[Tensor], Tensor | None]
     if not layers or len(layers) + len(pooling) != len(maps):
         shapes = ", ".join(dict.fromkeys(f"{len(w) / count:g} x {w.shape[1]} x {w.shape[2]}" for w in maps))
         raise NotApplicable(
-            "Attention roll-out needs global attention over one set of tokens, but this model attends within windows "
-            f"or changes its tokens between stages (windows x queries x keys: {shapes}). Use `grad_cam`."
+            "Attention roll-out needs global attention over one set of tokens, but this model attends "
+            "within windows, across channels, or over tokens that change between stages "
+            f"(windows x queries x keys: {shapes}). Use `grad_cam`."
         )
     return layers, torch.stack([w[:, 0, -tokens:] for w in pooling]).mean(0) if pooling else None
 
 
 def _layout(subject: "Subject", tokens: int) -> Layout:
     for layer in subject.layers.grids:
-        layout = layer.layout
-        if (
-            layout.order in ("tokens", "tokens_first")
-            and layout.prefix + layout.rows * layout.columns == tokens
-        ):
-            return layout
+        if layer.layout.tokens == tokens and layer.layout.order != "channel_tokens":
+            return layer.layout
     raise NotApplicable(
-        f"Attention roll-out needs attention between image patches, and this model's {tokens} positions are not a "
-        "grid of patch tokens. Use `grad_cam`."
+        f"Attention roll-out needs attention between image patches, and this model's {tokens} positions "
+        "are not a grid of patch tokens. Use `grad_cam`."
     )
+
+
+def _start(subject: "Subject", layout: Layout, like: Tensor) -> Tensor:
+    """The class token where the head reads one, and otherwise the mean over the patches."""
+    extras = subject.layers.read_by_head(layout).clone()
+    extras[layout.patches] = False
+    row = like.new_zeros(len(extras))
+    row[extras.nonzero()[0] if extras.any() else layout.patches] = 1
+    return (row / row.sum()).expand(len(like), -1)
 
 
 class AttentionRollout(Reader):
     """The class token's attention to each patch or token, multiplied through the layers.
 
-    With no class token it follows the head: its attention pooling, or else the mean over patches.
+    Where the head reads no class token, it follows the head: its attention pooling, or the mean over patches.
     """
 
     spatial = True
@@ -83,16 +91,10 @@ class AttentionRollout(Reader):
 
     def read(self, trace: Trace) -> Tensor:
         layers, row = _parts(trace.attention, len(trace.inputs))
-        tokens = layers[0].shape[-1]
-        layout = _layout(trace.subject, tokens) if trace.inputs.is_image else None
-        if row is None:
-            row = torch.zeros_like(layers[0][:, 0])
-            if layout is None or layout.prefix:
-                row[:, 0] = 1
-            else:
-                row += 1 / tokens
-        row = roll_out(row, layers)
-        if layout is None:
-            return row
-        patches = row[:, None, layout.prefix :].unflatten(2, (layout.rows, layout.columns))
-        return resize(patches, trace.inputs.values.shape[2:])
+        if trace.inputs.is_text:
+            first = torch.eye(1, layers[0].shape[-1]).to(layers[0]).expand(len(trace.inputs), -1)
+            return roll_out(first if row is None else row, layers)
+        trace.subject.layers.check_size(trace.inputs)
+        layout = _layout(trace.subject, layers[0].shape[-1])
+        row = roll_out(_start(trace.subject, layout, layers[0]) if row is None else row, layers)
+        return resize(row[:, None, layout.patches].unflatten(2, layout.size), trace.inputs.values.shape[2:])

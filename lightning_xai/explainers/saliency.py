@@ -1,3 +1,5 @@
+"""The input gradient."""
+
 from typing import TYPE_CHECKING
 
 from torch import Tensor

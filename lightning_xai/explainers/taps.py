@@ -4,37 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-Order = Literal["channels_first", "channels_last", "tokens", "tokens_first", "channel_tokens"]
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How an activation lies over the image."""
-
-    order: Order
-    rows: int
-    columns: int
-    prefix: int = 0  # Class, distillation and register tokens.
-
-    def grid(self, activation: Tensor) -> Tensor:
-        """As (B, C, rows, columns)."""
-        if self.order == "channels_first":
-            return activation
-        if self.order == "channels_last":
-            return activation.permute(0, 3, 1, 2)
-        axes = {"tokens": (0, 2, 1), "tokens_first": (1, 2, 0), "channel_tokens": (0, 1, 2)}[self.order]
-        tokens = activation.permute(axes)[:, :, self.prefix :]
-        if tokens.shape[2] != self.rows * self.columns:
-            raise ValueError(
-                f"These images give {tokens.shape[2]} patches where the clean ones give {self.rows} x {self.columns}. "
-                "Resize every split to one size."
-            )
-        return tokens.unflatten(2, (self.rows, self.columns))
+from lightning_xai.explainers.layouts import Layout
 
 
 @dataclass(frozen=True)
@@ -48,6 +23,7 @@ class Layer:
     ends_in_convolution: bool = False
 
     def grid(self, activation: Tensor) -> Tensor:
+        """A view as (B, C, rows, columns)."""
         return self.layout.grid(activation)
 
 
@@ -55,7 +31,7 @@ class Layer:
 def watching(
     modules: Iterable[nn.Module], see: Callable[[nn.Module, int, Tensor], Tensor | None]
 ) -> Iterator[None]:
-    """Call `see(module, call number, output)` on each output. What it returns, if anything, takes its place."""
+    """Call `see(module, call number, output)` on each output. What it returns, if anything, replaces it."""
     calls: Counter[nn.Module] = Counter()
 
     def hook(module: nn.Module, args: Any, output: Any) -> Any:
@@ -82,6 +58,7 @@ def keep(output: Tensor) -> tuple[Tensor, Tensor]:
 
 @contextmanager
 def tapped(layers: Iterable[Layer]) -> Iterator[dict[Layer, Tensor]]:
+    """The layers' outputs during one call of the model, each ready to take a gradient."""
     by_call = {(layer.module, layer.call): layer for layer in layers}
     activations: dict[Layer, Tensor] = {}
 
@@ -93,3 +70,21 @@ def tapped(layers: Iterable[Layer]) -> Iterator[dict[Layer, Tensor]]:
 
     with watching({module for module, _ in by_call}, see):
         yield activations
+
+
+def find_module(model: nn.Module, layer: str | nn.Module) -> nn.Module:
+    """A module given as itself, by its full name, or by an end of its name that no other shares."""
+    # A compiled model keeps the names of the original.
+    modules = {name.replace("_orig_mod.", ""): m for name, m in model.named_modules(remove_duplicate=False)}
+    if isinstance(layer, nn.Module):
+        if not any(module is layer for module in modules.values()):
+            raise ValueError("The `layer` is not a part of the audited model. Give it by name.")
+        return layer
+    layer = layer.replace("_orig_mod.", "")
+    matches = [layer] if layer in modules else [name for name in modules if name.endswith(f".{layer}")]
+    if len(matches) != 1:
+        choices = matches or [name for name in modules if name and name.count(".") < 2]
+        raise ValueError(
+            f"{layer!r} does not name one layer of the model. Choose from: {', '.join(choices[-40:])}."
+        )
+    return modules[matches[0]]

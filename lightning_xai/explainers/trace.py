@@ -21,10 +21,12 @@ if TYPE_CHECKING:
 
 @dataclass
 class Trace:
-    """Attributes:
-    gradient: Of the target's score, with respect to the inputs or the tokens' embeddings.
-    layers: Each tapped layer's activation and gradient, both as (B, C, rows, columns).
-    attention: Each attention layer's weights, averaged over its heads.
+    """What one pass over one chunk gave.
+
+    Attributes:
+        gradient: Of the target's score, with respect to the inputs or the tokens' embeddings.
+        layers: Each tapped layer's activation and gradient, both as (B, C, rows, columns).
+        attention: Each attention layer's weights, averaged over its heads.
     """
 
     subject: "Subject"
@@ -68,6 +70,8 @@ def _read_chunk(
     readers: Sequence[Reader], subject: "Subject", inputs: Inputs, target: Tensor | None
 ) -> list[Tensor]:
     layers = list(dict.fromkeys(layer for reader in readers for layer in reader.layers(subject)))
+    if any(layer.layout.tokens for layer in layers):
+        subject.layers.check_size(inputs)
     to_inputs = any(reader.wants_gradient for reader in readers)
     backward = to_inputs or bool(layers)
     leaf = subject.leaf(inputs).detach().requires_grad_() if backward else inputs.values
