@@ -1,25 +1,29 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_xai import checks
-from lightning_xai.audits import stability_report
+from lightning_xai.audits import stability_report, stability_variants
 from lightning_xai.audits.base import ExplainerAudit, count, need_classifier, stat
-from lightning_xai.engine.certificates import certify_rows, check_radii
-from lightning_xai.engine.masking import Masked, check_maskable
+from lightning_xai.engine.certificates import MuS, certify_rows, check_radii, mildly_smoothed
+from lightning_xai.engine.classifiers import Classifier, Plain, classify
+from lightning_xai.engine.masking import Masked, check_maskable, moved_by_left_padding, with_patch_size
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import public
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.summary import Summary
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.features.base import Features
-from lightning_xai.features.patches import Patches
-from lightning_xai.metrics import intervals, overlap, plans
+from lightning_xai.metrics import intervals, noise, overlap
+from lightning_xai.metrics.plans import Guarantee, Sampling
 from lightning_xai.reporting.shapes import Shape
 
 RANDOM = "random"
+# Parts of each sample's certificate whose mean says nothing about the explanation.
+PER_SAMPLE = ("draws_r", "exact_r", "masked_prediction")
 
 
 class SoftStability(ExplainerAudit):
@@ -33,6 +37,10 @@ class SoftStability(ExplainerAudit):
         top_fraction: The share of features that an explanation selects.
         patch_size: The side of an image's patches. By default 4 at 32 px and 16 at 224 px.
         control: Whether to certify a random explanation too, under the name `random`.
+        sampling: `sequential` stops as soon as the guarantee is met. `fixed` makes the paper's number of draws.
+        mus: Also give MuS hard certificates, of the model smoothed by keeping this share of the features.
+        smoothing: Also certify the model mildly smoothed by keeping each feature with this chance.
+        votes: The noisy copies over which `smoothing` votes.
     """
 
     prefix = "stability"
@@ -52,14 +60,22 @@ class SoftStability(ExplainerAudit):
         top_fraction: float = 0.25,
         patch_size: int | None = None,
         control: bool = True,
+        sampling: Sampling = "sequential",
+        mus: float | None = None,
+        smoothing: float | None = None,
+        votes: int = noise.VOTES,
         **common: Any,
     ) -> None:
         super().__init__(explainers, **common)
-        plans.check_guarantee(epsilon, delta)
+        self.guarantee = Guarantee(epsilon, delta, sampling)
         self.radii, self.epsilon, self.delta = tuple(sorted(set(check_radii(radii)))), epsilon, delta
         self.top_fraction = checks.between("top_fraction", top_fraction, 0.001, 1)
         self.patch_size = None if patch_size is None else checks.whole("patch_size", patch_size, 1, 4096)
-        self.control = control
+        self.control, self.sampling = control, sampling
+        self.mus = None if mus is None else noise.check_mus(mus)
+        self.smoothing, self.votes = (
+            (None, votes) if smoothing is None else noise.check_smoothing(smoothing, votes)
+        )
 
     @property
     def headline(self) -> Mapping[str, str]:
@@ -73,80 +89,145 @@ class SoftStability(ExplainerAudit):
         }
 
     def settings(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("epsilon", "delta", "top_fraction", "patch_size")}
+        names = ["epsilon", "delta", "top_fraction", "patch_size", "sampling"]
+        names += ["mus"] * bool(self.mus) + ["smoothing", "votes"] * bool(self.smoothing)
+        own = {name: getattr(self, name) for name in names}
         return {**super().settings(), "radii": list(self.radii), **own}
 
     def prepare(self, run: Run) -> None:
         need_classifier(run, "Soft stability")
         super().prepare(run)
         check_maskable(run.subject, run.features)
-        if not run.sample.is_text and self._features(run.features).valid(run.sample[:1]).shape[1] < 2:
+        if moved_by_left_padding(run.subject, run.sample):
+            run.note(
+                "The texts are padded on the left, and that changes this model's output, so its results depend "
+                'on the other texts in a batch. Tokenise with `padding_side="right"`.'
+            )
+        features = with_patch_size(run.features, self.patch_size)
+        if not run.sample.is_text and features.valid(run.sample[:1]).shape[1] < 2:
             raise checks.NotApplicable(
                 "Soft stability needs at least two features. For images, lower `patch_size`."
             )
 
-    def _features(self, default: Features) -> Features:
-        if not isinstance(default, Patches) or self.patch_size is None:
-            return default
-        return Patches((default.channels, default.height, default.width), self.patch_size)
-
     def observe(self, probe: Probe) -> Mapping[str, Tensor]:
-        features = self._features(probe.features)
-        valid = features.valid(probe.inputs)
+        features = with_patch_size(probe.features, self.patch_size)
+        plain = Plain(Masked(probe.subject, features, probe.inputs))
+        names, selected, usable = self._selections(probe, features, plain.valid)
+        # Every explainer's selections go through the model together.
+        rows, selected = np.flatnonzero(usable) % len(probe), selected[usable]
+        full = probe.predictions.cpu()
+        scores = _accuracy(probe, full) if self.mus or self.smoothing else {}
+        certified: dict[str, Tensor] = {}
+        if len(rows):
+            certified |= self._soft(probe, plain, plain.valid, rows, selected, full)
+        if self.smoothing:
+            smoothed = mildly_smoothed(plain, self.smoothing, self.votes, probe.generator)
+            answers, costs = _cost(probe, smoothed, plain.valid)
+            scores |= _prefixed("smoothed", costs)
+            if len(rows):
+                certified |= _prefixed(
+                    "smoothed", self._soft(probe, smoothed, plain.valid, rows, selected, answers)
+                )
+        if self.mus:
+            mus = MuS(plain, self.mus, probe.generator)
+            answers, costs = _cost(probe, mus, plain.valid)
+            scores |= _prefixed("mus", costs)
+            if len(rows):
+                certified |= _prefixed("mus", self._hard(mus, rows, selected, answers))
+
+        degenerate = torch.from_numpy(~usable)
+        for column, values in certified.items():
+            padded = torch.full((len(usable),), torch.nan)
+            padded[usable] = values.float()
+            degenerate |= padded.isnan() & column.startswith("rate_r")
+            scores |= {
+                f"{name}/{column}": part for name, part in zip(names, padded.split(len(probe)), strict=True)
+            }
+        parts = degenerate.split(len(probe))
+        return scores | {f"{name}/degenerate": part for name, part in zip(names, parts, strict=True)}
+
+    def _selections(
+        self, probe: Probe, features: Features, mask: np.ndarray
+    ) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """The explainers, their selections one batch after another, and which of those can be certified."""
         # Ties fall in a random order, so that no corner of the input is favoured.
-        shuffled = torch.zeros(valid.shape)
-        for row, mask in enumerate(valid.cpu()):
-            shuffled[row, mask] = torch.from_numpy(
-                probe.generator(row, "order").permutation(int(mask.sum()))
+        valid, shuffled = torch.from_numpy(mask), torch.zeros(mask.shape)
+        for row, own in enumerate(mask):
+            shuffled[row, own] = torch.from_numpy(
+                probe.generator(row, "order").permutation(own.sum())
             ).float()
-        shuffled = shuffled.to(valid.device)
-        importance = {
-            explainer.name: features.pool(probe.attribution(explainer)) for explainer in self.active
-        }
+        importance = {e.name: features.pool(probe.attribution(e)).cpu() for e in self.active}
         if self.control:
             importance.setdefault(RANDOM, shuffled)
+        values, count = torch.cat([*importance.values()]), len(importance)
+        valid, shuffled = valid.repeat(count, 1), shuffled.repeat(count, 1)
+        usable = overlap.usable(values, valid) & probe.finite.cpu().repeat(count)
+        return list(importance), select(values, valid, shuffled, self.top_fraction).numpy(), usable.numpy()
 
-        # Every explainer's selections go through the model together.
-        values, valid, shuffled = (
-            torch.cat([*importance.values()]),
-            *(t.repeat(len(importance), 1) for t in (valid, shuffled)),
+    def _soft(
+        self,
+        probe: Probe,
+        classifier: Classifier,
+        valid: np.ndarray,
+        rows: np.ndarray,
+        selected: np.ndarray,
+        full: Tensor,
+    ) -> dict[str, Tensor]:
+        found = certify_rows(
+            classifier, rows, selected, valid[rows], self.radii, self.guarantee, probe.generator
         )
-        usable = (overlap.usable(values, valid) & probe.finite.repeat(len(importance))).cpu()
-        rates = torch.full((len(values), len(self.radii)), torch.nan)
-        sufficient = torch.full((len(values),), torch.nan)
-        if usable.any():
-            rows = torch.arange(len(values))[usable] % len(probe)
-            rates[usable], _, _, predictions = certify_rows(
-                Masked(probe.subject, features, probe.inputs).predictions,
-                rows.tolist(),
-                select(values, valid, shuffled, self.top_fraction)[usable],
-                valid[usable],
-                self.radii,
-                plans.sequential_plan(self.epsilon, self.delta),
-                lambda row, radius: probe.generator(row, "certify", radius),
-            )
-            sufficient[usable] = torch.where(
-                predictions < 0, torch.nan, predictions == probe.predictions.cpu()[rows]
-            )
-        scores = {}
-        for name, rate, enough in zip(
-            importance, rates.split(len(probe)), sufficient.split(len(probe)), strict=True
-        ):
-            scores |= {f"{name}/rate_r{radius}": rate[:, i] for i, radius in enumerate(self.radii)}
-            scores |= {f"{name}/sufficiency": enough, f"{name}/degenerate": rate.isnan().any(1)}
-        return scores
+        hard = torch.where(found.rate.isnan(), torch.nan, found.hard)
+        tables = {"rate": found.rate, "hard": hard, "draws": found.samples, "exact": found.exact}
+        return {
+            **{
+                f"{name}_r{r}": table[:, i]
+                for name, table in tables.items()
+                for i, r in enumerate(self.radii)
+            },
+            "sufficiency": _same(found.prediction, full[rows]),
+            "masked_prediction": torch.where(found.prediction < 0, torch.nan, found.prediction),
+        }
+
+    def _hard(self, mus: MuS, rows: np.ndarray, selected: np.ndarray, full: Tensor) -> dict[str, Tensor]:
+        prediction, radius = mus.certify(rows, selected)
+        holds = {
+            f"hard_r{r}": torch.where(radius.isnan(), torch.nan, (radius > r) | (r == 0)) for r in self.radii
+        }
+        return {**holds, "radius": radius, "sufficiency": _same(prediction, full[rows])}
 
     def summarise(self, summary: Summary) -> Iterable[Shape]:
         for split, rows in summary.rows.items():
             for column in public(rows):
-                if column.endswith("/degenerate"):
+                name = column.rpartition("/")[2]
+                if name == "degenerate":
                     yield from count(split, column, rows[column] != 0)
-                else:
+                elif name == "mus_radius":
+                    yield from stat(split, column, intervals.mean(rows[column], 0))
+                elif not name.removeprefix("smoothed_").startswith(PER_SAMPLE):
                     yield from stat(split, column, intervals.share(rows[column]))
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
         names = [explainer.name for explainer in self.active if explainer.name != RANDOM]
-        return stability_report.describe(summary, names, RANDOM, self.radii)
+        yield from stability_report.describe(summary, names, RANDOM, self.radii)
+        yield from stability_variants.describe(summary, names, self.radii, self.guarantee)
+
+
+def _prefixed(prefix: str, scores: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}_{name}": score for name, score in scores.items()}
+
+
+def _same(classes: Tensor, others: Tensor) -> Tensor:
+    return torch.where((classes < 0) | (others < 0), torch.nan, classes == others)
+
+
+def _accuracy(probe: Probe, classes: Tensor) -> dict[str, Tensor]:
+    return {} if probe.labels is None else {"accuracy": _same(classes, probe.labels.cpu())}
+
+
+def _cost(probe: Probe, smoothed: Classifier, valid: np.ndarray) -> tuple[Tensor, dict[str, Tensor]]:
+    """A smoothed model's predictions on the whole inputs, and how they compare with the labels and the model's."""
+    classes = torch.from_numpy(classify(smoothed, np.arange(len(probe)), valid))
+    return classes, {**_accuracy(probe, classes), "agreement": _same(classes, probe.predictions.cpu())}
 
 
 def select(values: Tensor, valid: Tensor, tie_order: Tensor, fraction: float) -> Tensor:

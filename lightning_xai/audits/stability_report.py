@@ -13,13 +13,9 @@ def describe(summary: Summary, explainers: list[str], control: str, radii: Seque
         yield from _findings(summary, name, control, radii[-1])
     names = [*explainers, control]
     for split in dict.fromkeys(stat.split for name in names for stat in summary.across("sufficiency", name)):
-        series = []
-        for name in names:
-            rates = {float(r): stat for r in radii if (stat := summary.get(split, f"rate_r{r}", name))}
-            y, low, high = (
-                [getattr(stat, part) for stat in rates.values()] for part in ("value", "low", "high")
-            )
-            series += [Series(name, list(rates), y, low, high, name == control, name)] if rates else []
+        series = [
+            s for name in names for s in line(summary, name, split, name, "rate", radii, name == control)
+        ]
         caption = (
             "Higher is steadier. An explanation is worth something only where it stands above the random one."
         )
@@ -36,6 +32,21 @@ def describe(summary: Summary, explainers: list[str], control: str, radii: Seque
     if series:
         caption = "How often the selected features alone give the model's prediction. A stably wrong explanation is low here."
         yield Curve("sufficiency", "Sufficiency", caption, "", "share of samples", series)
+
+
+def line(
+    summary: Summary,
+    label: str,
+    split: str,
+    name: str,
+    kind: str,
+    radii: Sequence[int],
+    control: bool = False,
+) -> list[Series]:
+    """The stats `<kind>_r<radius>` over the radii, or nothing if there are none."""
+    stats = {float(r): stat for r in radii if (stat := summary.get(split, f"{kind}_r{r}", name))}
+    y, low, high = ([getattr(stat, part) for stat in stats.values()] for part in ("value", "low", "high"))
+    return [Series(label, list(stats), y, low, high, control, name)] if stats else []
 
 
 def _findings(summary: Summary, name: str, control: str, radius: int) -> Iterable[Finding]:

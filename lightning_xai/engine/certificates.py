@@ -1,4 +1,4 @@
-"""Soft-stability certificates: how often a prediction survives adding features to its explanation."""
+"""Certificates: how often, and how far, a prediction survives adding features to its explanation."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from lightning_xai import checks
-from lightning_xai.metrics import subsets
-from lightning_xai.metrics.plans import Plan
+from lightning_xai.engine.classifiers import Classifier, Plain, Voting, queries
+from lightning_xai.engine.estimates import Estimate, settle
+from lightning_xai.metrics import noise
+from lightning_xai.metrics.plans import Guarantee
 
-# Rows of the batch and a keep-mask for each, to predicted classes; -1 where the output is not finite.
-Predict = Callable[[Tensor, Tensor], Tensor]
+# A row of the batch and a purpose, to random numbers that depend only on them and the seed.
+Generators = Callable[[int, str], np.random.Generator]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Certificate:
         samples: (B, len(radii)): the draws that were made, or the sets that were listed.
         exact: (B, len(radii)): whether every set was listed, so that the rate has no error.
         prediction: (B,): the class predicted from the selected features alone.
+        mus_radius: (B,), if asked for: adding fewer features than this cannot change `mus_prediction`.
+        mus_prediction: (B,): the class that the MuS-smoothed model predicts from the selected features.
     """
 
     radii: tuple[int, ...]
@@ -33,6 +37,13 @@ class Certificate:
     samples: Tensor
     exact: Tensor
     prediction: Tensor
+    mus_radius: Tensor | None = None
+    mus_prediction: Tensor | None = None
+
+    @property
+    def hard(self) -> Tensor:
+        """SCA-hard: no draw changed the prediction, so with confidence 1 - delta at most a share epsilon does."""
+        return self.rate == 1
 
 
 def check_radii(radii: Sequence[int]) -> tuple[int, ...]:
@@ -46,87 +57,47 @@ def check_radii(radii: Sequence[int]) -> tuple[int, ...]:
     return tuple(checks.whole("radii", radius, 0, 1_000_000) for radius in listed)
 
 
-class _Estimate:
-    """One sample at one radius. It asks for no draw beyond the next look at which it could stop."""
-
-    def __init__(
-        self,
-        row: int,
-        selected: np.ndarray,
-        free: np.ndarray,
-        radius: int,
-        plan: Plan,
-        rng: np.random.Generator,
-    ) -> None:
-        self.row, self.selected, self.free, self.radius, self.plan, self.rng = (
-            row,
-            selected,
-            free,
-            radius,
-            plan,
-            rng,
-        )
-        self.exact = subsets.count(len(free), radius) <= plan.most
-        self.drawn = self.agreed = 0
-        self.failed = False
-
-    def request(self) -> list[bytes]:
-        """The keep-masks to try next, packed."""
-        if self.failed or (self.exact and self.drawn):
-            return []
-        if self.exact:
-            added = subsets.every(len(self.free), self.radius)
-        elif look := self.plan.next_look(self.drawn, self.agreed):
-            added = subsets.draw(len(self.free), self.radius, look - self.drawn, self.rng)
-        else:
-            return []
-        keep = np.tile(self.selected, (len(added), 1))
-        keep[:, self.free] = added
-        return [mask.tobytes() for mask in np.packbits(keep, axis=1)]
-
-
 def certify_rows(
-    predict: Predict,
-    rows: Sequence[int],
-    selected: Tensor,
-    valid: Tensor,
-    radii: Sequence[int],
-    plan: Plan,
-    generator: Callable[[int, int], np.random.Generator],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Rate, draws, exactness and masked prediction for each selection. `rows` says whose each one is.
-
-    All selections and radii advance together, so the model sees full batches and no mask twice.
-    """
-    chosen, free = (selected & valid).cpu().numpy(), (valid & ~selected).cpu().numpy()
-    estimates = [
-        [_Estimate(row, chosen[i], np.flatnonzero(free[i]), r, plan, generator(row, r)) for r in radii]
-        for i, row in enumerate(rows)
+    classifier: Classifier,
+    rows: np.ndarray,
+    selected: np.ndarray,
+    valid: np.ndarray,
+    radii: tuple[int, ...],
+    guarantee: Guarantee,
+    generators: Generators,
+) -> Certificate:
+    """A certificate for each selection. `rows` says whose each one is."""
+    chosen, free = selected & valid, valid & ~selected
+    bases = queries(rows, chosen)
+    # The guarantee is for one radius at a time, so radii may share random numbers. Large ones then share draws.
+    table = [
+        [Estimate(base, own, rest, radius, guarantee, generators(base[0], "certify")) for radius in radii]
+        for base, own, rest in zip(bases, chosen, free, strict=True)
     ]
-    own = [(row, np.packbits(chosen[i]).tobytes()) for i, row in enumerate(rows)]
-    known: dict[tuple[int, bytes], int] = {}
-    waiting = [(estimate, own[i]) for i, each in enumerate(estimates) for estimate in each]
-    while waiting:
-        asked = [(estimate, base, masks) for estimate, base in waiting if (masks := estimate.request())]
-        wanted = dict.fromkeys(
-            key for e, base, masks in asked for key in (base, *((e.row, mask) for mask in masks))
-        )
-        if new := [key for key in wanted if key not in known]:
-            packed = np.frombuffer(b"".join(mask for _, mask in new), np.uint8).reshape(len(new), -1)
-            keep = torch.from_numpy(np.unpackbits(packed, axis=1, count=chosen.shape[1]).view(bool))
-            known.update(zip(new, predict(torch.tensor([row for row, _ in new]), keep).tolist(), strict=True))
-        for estimate, base, masks in asked:
-            classes = [known[estimate.row, mask] for mask in masks]
-            estimate.drawn += len(classes)
-            estimate.agreed += classes.count(known[base])
-            estimate.failed = known[base] < 0 or -1 in classes
-        waiting = [(estimate, base) for estimate, base, _ in asked]
-    return (
-        torch.tensor(
-            [[torch.nan if e.failed else e.agreed / e.drawn for e in each] for each in estimates],
-            dtype=torch.float32,
-        ),
-        torch.tensor([[e.drawn for e in each] for each in estimates]),
-        torch.tensor([[e.exact for e in each] for each in estimates]),
-        torch.tensor([known[key] for key in own]),
+    settle(classifier, [estimate for each in table for estimate in each])
+    return Certificate(
+        radii,
+        guarantee.epsilon,
+        guarantee.delta,
+        rate=torch.tensor([[e.rate for e in each] for each in table], dtype=torch.float32),
+        samples=torch.tensor([[e.drawn for e in each] for each in table]),
+        exact=torch.tensor([[e.exact for e in each] for each in table]),
+        prediction=torch.tensor([classifier.known[base] for base in bases]),
     )
+
+
+def mildly_smoothed(plain: Plain, keep: float, votes: int, generators: Generators) -> Voting:
+    return Voting(plain, lambda row, count: noise.bernoulli(count, keep, votes, generators(row, "smoothing")))
+
+
+class MuS(Voting):
+    """Multiplicative smoothing. One feature sways at most the share `keep` of the votes."""
+
+    def __init__(self, plain: Plain, keep: float, generators: Generators) -> None:
+        super().__init__(plain, lambda row, count: noise.mus(count, keep, generators(row, "mus")))
+        self.keep = keep
+
+    def certify(self, rows: np.ndarray, selected: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The prediction on each selection, and the radius strictly below which it cannot change."""
+        winner, margin = self.margin(rows, selected)
+        return torch.from_numpy(winner), torch.from_numpy(margin / (2 * self.keep)).float()

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_xai import checks
 from lightning_xai.engine.adapter import Adapter
-from lightning_xai.engine.certificates import Certificate, certify_rows, check_radii
+from lightning_xai.engine.certificates import Certificate, MuS, certify_rows, check_radii
+from lightning_xai.engine.classifiers import Plain
 from lightning_xai.engine.isolation import isolated
 from lightning_xai.engine.masking import Masked, check_maskable
 from lightning_xai.engine.precision import full_name
@@ -21,7 +24,8 @@ from lightning_xai.explainers.named import named
 from lightning_xai.explainers.trace import Reader
 from lightning_xai.features.inputs import Inputs
 from lightning_xai.features.patches import Patches
-from lightning_xai.metrics import plans
+from lightning_xai.metrics import noise
+from lightning_xai.metrics.plans import Guarantee, Sampling
 from lightning_xai.seeding import generator
 
 
@@ -116,6 +120,8 @@ def certify(
     delta: float = 0.1,
     seed: int = 0,
     *,
+    sampling: Sampling = "sequential",
+    mus: float | None = None,
     adapter: Adapter | None = None,
     precision: str | None = None,
     chunk_size: int | None = None,
@@ -127,31 +133,34 @@ def certify(
             Other features are masked with zero, and tokens lose their attention mask.
         epsilon: The most by which a rate may be off.
         delta: The chance that it is off by more.
+        sampling: `sequential` stops as soon as the guarantee is met. `fixed` makes the paper's number of draws.
+        mus: Also give MuS hard certificates, of the model smoothed by keeping this share of the features.
     """
     radii = check_radii(radii)
-    plans.check_guarantee(epsilon, delta)
+    guarantee = Guarantee(epsilon, delta, sampling)
+    mus = None if mus is None else noise.check_mus(mus)
     settings: dict[str, Any] = {
         "adapter": adapter,
         "seed": seed,
         "precision": precision,
         "chunk_size": chunk_size,
     }
+
+    def generators(row: int, purpose: str) -> np.random.Generator:
+        return generator(seed, row, purpose)
+
     with alone(model, inputs, classifies=True, **settings) as setting:
-        masked, valid = selection(setting, selected)
-        rate, samples, exact, prediction = certify_rows(
-            masked.predictions,
-            range(len(valid)),
-            selected.flatten(1).to(valid.device),
-            valid,
-            radii,
-            plans.sequential_plan(epsilon, delta),
-            lambda row, radius: generator(seed, row, "certify", radius),
-        )
-    return Certificate(radii, epsilon, delta, rate, samples, exact, prediction)
+        plain = Plain(_masked(setting, selected))
+        rows, chosen = np.arange(len(selected)), selected.flatten(1).cpu().numpy()
+        certificate = certify_rows(plain, rows, chosen, plain.valid, radii, guarantee, generators)
+        if mus is None:
+            return certificate
+        prediction, radius = MuS(plain, mus, generators).certify(rows, chosen)
+        return replace(certificate, mus_radius=radius, mus_prediction=prediction)
 
 
-def selection(setting: Setting, selected: Tensor) -> tuple[Masked, Tensor]:
-    """The masked model over the features that `selected` divides the inputs into, and which of them are valid."""
+def _masked(setting: Setting, selected: Tensor) -> Masked:
+    """The masked model over the features that `selected` divides the inputs into."""
     batch, features = setting.sample, setting.features
     if not setting.subject.reading.classifies:
         raise checks.NotApplicable("Certificates are about a predicted class, and this model is a regressor.")
@@ -172,4 +181,4 @@ def selection(setting: Setting, selected: Tensor) -> tuple[Masked, Tensor]:
             f"not {tuple(selected.shape)}."
         )
     check_maskable(setting.subject, features)
-    return Masked(setting.subject, features, batch), features.valid(batch)
+    return Masked(setting.subject, features, batch)

@@ -1,6 +1,7 @@
 """The model's answers on masked inputs, packed into full batches across samples."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from lightning_xai.engine.subject import Subject
 from lightning_xai.features.base import Features
 from lightning_xai.features.inputs import Inputs
 from lightning_xai.features.patches import Patches
+from lightning_xai.features.tokens import attended
 
 
 class Masked:
@@ -63,6 +65,20 @@ def check_maskable(subject: Subject, features: Features) -> None:
     whole, masked = (subject.outputs(features.mask(one, keep), exact=True) for keep in (valid, first))
     if torch.equal(whole, masked) and bool(whole.any()):
         raise NotApplicable(
-            "Masking tokens does not change the model's output, so it ignores `attention_mask`. Pass the mask on, "
-            "as in `adapter=Adapter(forward=lambda model, inputs: model(**inputs))`."
+            "Masking tokens does not change the model's output, so it ignores `attention_mask`. Pass the "
+            "mask on, as in `adapter=Adapter(forward=lambda model, inputs: model(**inputs))`."
         )
+
+
+def moved_by_left_padding(subject: Subject, sample: Inputs) -> bool:
+    """Whether padding before a text changes its output, as it does where the head reads the first position."""
+    if not sample.is_text or not (lead := attended(sample).int().argmax(1)).any():
+        return False
+    padded, shift = sample[lead.argmax()[None]], -int(lead.max())
+    extras = {
+        name: extra.roll(shift, 1) if extra.shape == padded.values.shape else extra
+        for name, extra in padded.extras.items()
+    }
+    moved = replace(padded, values=padded.values.roll(shift, 1), extras=extras)
+    before, after = (subject.outputs(inputs, exact=True) for inputs in (padded, moved))
+    return bool((before - after).norm() > 1e-3 * before.norm())

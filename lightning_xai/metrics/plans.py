@@ -1,36 +1,45 @@
 """When to stop drawing, so that |estimate - rate| <= epsilon with probability 1 - delta."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
+from typing import Literal, get_args
 
 import numpy as np
 from scipy import special
 
 from lightning_xai import checks
 
+Sampling = Literal["sequential", "fixed"]
+
 TOLERANCE = 1e-9
 # The exact sum is quadratic in the draws. Past this the paper's rule is used.
 MAX_SEQUENTIAL_DRAWS = 5000
+# Up to this many sets are drawn without replacement, by a plan made for their number. Past it that saves little.
+MAX_POPULATION = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """`stops[i][k]` says whether to stop after `looks[i]` draws of which k agreed."""
+    """`stops[i][k]` says whether to stop after `looks[i]` draws of which k agreed.
+
+    With a `population`, the draws are without replacement from that many sets. Otherwise they are independent.
+    """
 
     looks: tuple[int, ...]
     stops: tuple[np.ndarray, ...]
+    population: int | None = None
+    _next: dict[tuple[int, int], int] = field(default_factory=dict, repr=False)
 
-    @property
-    def most(self) -> int:
-        return self.looks[-1]
-
-    def next_look(self, drawn: int, agreed: int) -> int | None:
-        """The first look at which a stop is still possible, or None if this is a stop."""
-        for look, stops in zip(self.looks, self.stops, strict=True):
-            if look >= drawn and stops[agreed : agreed + look - drawn + 1].any():
-                return None if look == drawn else look
-        raise AssertionError("The last look stops whatever was drawn.")
+    def next_look(self, drawn: int, agreed: int) -> int:
+        """The first look at which a stop is still possible: `drawn` itself if this is a stop."""
+        if (drawn, agreed) not in self._next:
+            self._next[drawn, agreed] = next(
+                look
+                for look, stops in zip(self.looks, self.stops, strict=True)
+                if look >= drawn and stops[agreed : agreed + look - drawn + 1].any()
+            )
+        return self._next[drawn, agreed]
 
     def endings(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Every way to stop: draws, agreements, and the log of the number of paths that end there."""
@@ -45,62 +54,107 @@ class Plan:
         return draws, agreed, paths
 
     def worst_coverage(self, epsilon: float) -> float:
-        """Summed exactly. Coverage jumps only where a rate is epsilon from an estimate: check both sides."""
+        """Summed exactly, at every rate that can be the worst."""
         draws, agreed, paths = self.endings()
         estimates = agreed / draws
-        edges = np.unique(estimates)[:, None] + np.array([-1, 1]) * (epsilon + 10 * TOLERANCE)
-        rates = np.concatenate([edges.ravel(), np.linspace(0, 1, 201)])
-        rates = rates[(rates > 0) & (rates < 1), None]
-        chance = np.exp(paths + agreed * np.log(rates) + (draws - agreed) * np.log1p(-rates))
-        return float((chance * (np.abs(estimates - rates) <= epsilon + TOLERANCE)).sum(1).min())
+        if self.population:
+            agreeing = np.arange(self.population + 1)[:, None]
+            rates, path = agreeing / self.population, _log_path(self.population, agreeing, draws, agreed)
+        else:
+            # Coverage jumps only where a rate is epsilon from an estimate: check both sides.
+            edges = np.unique(estimates)[:, None] + np.array([-1, 1]) * (epsilon + 10 * TOLERANCE)
+            rates = np.concatenate([edges.ravel(), np.linspace(0, 1, 201)])
+            rates = rates[(rates > 0) & (rates < 1), None]
+            path = agreed * np.log(rates) + (draws - agreed) * np.log1p(-rates)
+        return float((np.exp(paths + path) * (np.abs(estimates - rates) <= epsilon + TOLERANCE)).sum(1).min())
 
 
-def check_guarantee(epsilon: float, delta: float) -> None:
-    # Below these one certificate takes hundreds of thousands of model passes.
-    checks.between("epsilon", epsilon, 0.005, 0.5)
-    checks.between("delta", delta, 1e-6, 0.5)
+@dataclass(frozen=True)
+class Guarantee:
+    """With probability 1 - delta an estimate is within epsilon of its rate. `sampling` is how that is bought."""
+
+    epsilon: float
+    delta: float
+    sampling: Sampling = "sequential"
+
+    def __post_init__(self) -> None:
+        # Below these one certificate takes hundreds of thousands of model passes.
+        checks.between("epsilon", self.epsilon, 0.005, 0.5)
+        checks.between("delta", self.delta, 1e-6, 0.5)
+        if self.sampling not in get_args(Sampling):
+            raise ValueError(f'`sampling` must be "sequential" or "fixed", not {self.sampling!r}.')
+
+    def plan(self, sets: int) -> Plan:
+        """The plan for a rate over this many sets. They are all listed if it could not stop sooner."""
+        fixed = self.sampling == "fixed" or hoeffding_draws(self.epsilon, self.delta) > MAX_SEQUENTIAL_DRAWS
+        if fixed:
+            plan = fixed_plan(hoeffding_draws(self.epsilon, self.delta))
+        else:
+            plan = sequential_plan(self.epsilon, self.delta)
+        if sets <= plan.next_look(0, 0):
+            return fixed_plan(sets, sets)
+        return plan if fixed or sets > MAX_POPULATION else sequential_plan(self.epsilon, self.delta, sets)
 
 
 def hoeffding_draws(epsilon: float, delta: float) -> int:
+    """The paper's number of draws. It is enough with or without replacement."""
     return math.ceil(math.log(2 / delta) / (2 * epsilon**2))
 
 
-def hard_draws(epsilon: float, delta: float) -> int:
-    """If this many draws all agree, at most a share epsilon of the sets disagrees, with confidence 1 - delta."""
-    return math.ceil(math.log(delta) / math.log(1 - epsilon))
+@cache
+def fixed_plan(draws: int, population: int | None = None) -> Plan:
+    return Plan((draws,), (np.ones(draws + 1, dtype=bool),), population)
 
 
-def fixed_plan(epsilon: float, delta: float) -> Plan:
-    """The paper's rule."""
-    draws = hoeffding_draws(epsilon, delta)
-    return Plan((draws,), (np.ones(draws + 1, dtype=bool),))
+def _log_path(
+    population: int, agreeing: np.ndarray, draws: np.ndarray | int, agreed: np.ndarray
+) -> np.ndarray:
+    """The log chance of one order of outcomes, drawn without replacement."""
+    factorials = special.gammaln(np.arange(population + 1) + 1)
+
+    def falling(top: np.ndarray | int, steps: np.ndarray | int) -> np.ndarray:
+        return np.where(top >= steps, factorials[top] - factorials[np.maximum(top - steps, 0)], -np.inf)
+
+    return (
+        falling(agreeing, agreed)
+        + falling(population - agreeing, draws - agreed)
+        - falling(population, draws)
+    )
+
+
+def _tails(look: int, epsilon: float, population: int | None) -> np.ndarray:
+    """For each count: the chance of so few at a rate epsilon above, plus that of so many at one epsilon below."""
+    agreed = np.arange(look + 1)
+    above, below = agreed / look + epsilon, agreed / look - epsilon
+    if population is None:
+        too_high = np.where(above < 1, special.bdtr(agreed, look, above.clip(0, 1)), 0)
+        return too_high + np.where(below > 0, special.bdtrc(agreed - 1, look, below.clip(0, 1)), 0)
+    rates = np.arange(population + 1)[:, None] / population
+    chance = special.comb(look, agreed) * np.exp(
+        _log_path(population, np.arange(population + 1)[:, None], look, agreed)
+    )
+    at_most = chance.cumsum(1)
+    too_high = (at_most * (rates > above + TOLERANCE)).max(0)
+    return too_high + ((1 - at_most + chance) * (rates < below - TOLERANCE)).max(0)
 
 
 @cache
-def sequential_plan(epsilon: float, delta: float) -> Plan:
-    """Stop once both binomial tails beyond the estimate plus and minus epsilon sum to at most gamma.
+def sequential_plan(epsilon: float, delta: float, population: int | None = None) -> Plan:
+    """Stop once both exact tails beyond the estimate plus and minus epsilon sum to at most gamma.
 
     Gamma is the largest that bisection finds whose exact worst-case coverage meets delta.
     """
-    most = hoeffding_draws(epsilon, delta)
-    if most > MAX_SEQUENTIAL_DRAWS:
-        return fixed_plan(epsilon, delta)
+    most = min(hoeffding_draws(epsilon, delta), population or MAX_SEQUENTIAL_DRAWS)
     stride = max(2, most // 75)
     looks = [*range(stride, most, stride), most]
-    tails = []
-    for look in looks:
-        agreed = np.arange(look + 1)
-        above, below = agreed / look + epsilon, agreed / look - epsilon
-        too_high = np.where(above < 1, special.bdtr(agreed, look, above.clip(0, 1)), 0)
-        too_low = np.where(below > 0, special.bdtrc(agreed - 1, look, below.clip(0, 1)), 0)
-        tails.append(too_high + too_low)
+    tails = [_tails(look, epsilon, population) for look in looks[:-1]]
 
     def plan(gamma: float) -> Plan:
-        stops = [tail <= gamma for tail in tails[:-1]] + [np.ones(most + 1, dtype=bool)]
+        stops = [tail <= gamma for tail in tails] + [np.ones(most + 1, dtype=bool)]
         last = next(i for i, stop in enumerate(stops) if stop.all())
-        return Plan(tuple(looks[: last + 1]), tuple(stops[: last + 1]))
+        return Plan(tuple(looks[: last + 1]), tuple(stops[: last + 1]), population)
 
-    best, low, high = fixed_plan(epsilon, delta), 0.0, 2 * delta
+    best, low, high = fixed_plan(most, population), 0.0, 2 * delta
     for _ in range(10):
         gamma = (low + high) / 2
         candidate = plan(gamma)

@@ -1,7 +1,7 @@
 """The sets of at most r out of m features, the empty one included, as boolean rows."""
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from itertools import combinations
 
 import numpy as np
@@ -18,11 +18,13 @@ def count(m: int, radius: int) -> int:
     return _sizes(m, radius)[0]
 
 
+@lru_cache(maxsize=64)
 def every(m: int, radius: int) -> np.ndarray:
     sets = [chosen for size in range(min(radius, m) + 1) for chosen in combinations(range(m), size)]
     rows = np.zeros((len(sets), m), dtype=bool)
     for row, chosen in zip(rows, sets, strict=True):
         row[list(chosen)] = True
+    rows.flags.writeable = False
     return rows
 
 
