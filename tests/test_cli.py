@@ -44,6 +44,7 @@ COMMANDS = {
     "vit_cifar10": f"fit {FEW} {TINY_VIT}",
     "vit_compact_cifar10": f"fit {FEW} {TINY_VIT}",
     "cifar10_ladder": f"test {CIFAR} --model lightning_xai.models.convnet.ConvNet",
+    "cifar10_study": f"test {FEW} --model lightning_xai.ViT {TINY_VIT}",
     "image_folders": "fit --data.root photos --data.shifted.night night --data.image_size 32 "
     "--model.name test_resnet --model.pretrained false --audit.max_samples 2",
     "california_housing": "fit --data.path houses.csv --data.target price --data.split_by income",
@@ -148,6 +149,54 @@ def test_weights_are_tested_without_a_checkpoint(bare, recwarn):
     assert not [warning for warning in recwarn if "random weights" in str(warning.message)]
 
 
+def test_a_checkpoint_brings_its_model_class_names_and_image_size(monkeypatch):
+    names = ["007", "1e3", "<b>=1+1", "null", "true"]
+    write_folders("photos", names, count=3)
+    write_folders("2024/test", names[2:4], count=3)
+    common = f"--config image_folders {QUICK} {NO_LOGGER} --trainer.callbacks [Calibration] --run_name mine"
+    run(
+        f"fit {common} --data.root photos --data.image_size 16 --model.name test_resnet --model.pretrained false"
+    )
+    path = only("runs/mine/checkpoints/*.ckpt")
+    assert xai.TimmClassifier.load_from_checkpoint(path).classes == names
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: pytest.fail("a download"))
+    run(f"test {common} --data.root 2024 --ckpt_path {path}")
+    report = xai.Report.load("runs/mine/xai/test")
+    assert report.about["classes"] == names
+    assert set(report.samples.label) == {2, 3}
+    assert report.about["input"] == xai.Report.load("runs/mine/xai/val").about["input"]
+
+
+def test_the_ladder_takes_its_model_from_the_checkpoint():
+    write_small_copy(Path("data"))
+    common = f"{FEW} {QUICK} {NO_LOGGER} --trainer.callbacks [Calibration] --run_name vit"
+    run(f"fit --config vit_cifar10 {TINY_VIT} {common}")
+    run(f"test --config cifar10_ladder {common} --ckpt_path {only('runs/vit/checkpoints/*')}")
+    report = xai.Report.load("runs/vit/xai/test")
+    assert report.about["model"] == "ViT"
+    assert set(xai.corruption_ladder()) <= set(report.table().query("stat == 'accuracy'").split)
+
+
+def test_a_table_of_classes_is_audited_with_its_names():
+    houses().to_csv("houses.csv", index=False)
+    run(
+        f"fit --config california_housing {QUICK} {NO_LOGGER} --model MLPClassifier --data.path houses.csv "
+        "--data.target town --data.split_by income"
+    )
+    report = xai.Report.load(only("runs/*/xai/test"))
+    assert report.about["classes"] == ["east", "west"]
+    assert {"fidelity/low/agreement", "fidelity/high/accuracy_gap"} <= set(report.scalars())
+
+
+def test_the_config_in_the_docs_runs():
+    page = (Path(__file__).parents[1] / "docs" / "cli.md").read_text("utf-8")
+    Path("mine.yaml").write_text(page.split("```yaml")[1].split("```")[0])
+    run(f"fit --config mine.yaml {QUICK} {NO_LOGGER} --audit.max_samples 4")
+    assert (
+        "drift/contrast_2/integrated_gradients/iou" in xai.Report.load(only("runs/mine-*/xai/val")).scalars()
+    )
+
+
 @pytest.mark.parametrize(
     ("fast", "options", "precision"),
     [(True, "", "bf16-mixed"), (False, "", None), (True, "--trainer.precision 32-true", "32-true")],
@@ -170,7 +219,7 @@ def test_without_a_login_wandb_runs_offline_in_the_run_folder(bare, monkeypatch,
     run("fit --config bare.yaml --run_name mine --trainer.logger.project digits")
     assert (started["mode"], started["name"], started["project"]) == ("offline", "mine", "digits")
     record = only("runs/mine/wandb/offline-run-*/*.wandb")
-    assert f"wandb sync {record.parent.absolute()}" in capsys.readouterr().out
+    assert f"wandb sync {record.parent}" in capsys.readouterr().out
     assert b"lightning_xai.Calibration" in record.read_bytes()
     assert b"val_calibration/id/ece" in record.read_bytes()
 

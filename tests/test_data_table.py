@@ -133,7 +133,8 @@ def test_a_regressor_learns_in_the_target_units_and_its_checkpoint_keeps_the_enc
     assert (MLPRegressor.load_from_checkpoint(path)(inputs) - prices).square().mean() < 0.01 * prices.var()
 
     reordered = module(houses().iloc[:, ::-1], split_seed=1)
-    trainer().test(MLPRegressor(), reordered, ckpt_path=path, verbose=False)
+    with pytest.warns(UserWarning, match="may include training samples"):
+        trainer().test(MLPRegressor(), reordered, ckpt_path=path, verbose=False)
     assert torch.equal(reordered.dataset("low").tensors[0], data.dataset("low").tensors[0])
 
 

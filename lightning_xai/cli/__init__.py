@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from pathlib import Path
 
 from lightning_xai.cli.shipped import describe_configs, resolve_configs
 
@@ -42,12 +43,18 @@ def main(argv: list[str] | None = None) -> None:
     try:
         _dispatch(command, options)
     except (ValueError, FileNotFoundError) as error:
-        # Our own refusals say all that the user needs. Anything else keeps its traceback.
-        frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
-        line = traceback.extract_tb(error.__traceback__)[-1].line or ""
-        if frame.f_globals.get("__name__", "").startswith("lightning_xai.") and line.startswith("raise "):
-            sys.exit("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+        if refusal := _refusal(error):
+            sys.exit(f"error: {refusal}")
         raise
+
+
+def _refusal(error: BaseException | None) -> BaseException | None:
+    """An error that we raised on purpose, even inside the parser's. Any other keeps its traceback."""
+    if error is None or error.__traceback__ is None:
+        return None
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    ours = Path(origin.filename).is_relative_to(Path(__file__).parents[1])
+    return error if ours and (origin.line or "").startswith("raise ") else _refusal(error.__cause__)
 
 
 def _dispatch(command: str, options: list[str]) -> None:

@@ -84,6 +84,9 @@ class Runner(LightningCLI):
             parser.add_argument(flag, type=bool, default=False, help=text)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        for command in ("validate", "test"):
+            # Lightning would list hundreds of keys above the summary.
+            self._parser(command).set_defaults(verbose=False)
         self.config = parser.parse_args(args)
         own = self.config[self.config.subcommand]
         self._asked = own.model.get("init_args", {}).clone() if "init_args" in own.model else {}
@@ -138,6 +141,8 @@ class Runner(LightningCLI):
         self.audits = [callback for callback in trainer.callbacks if isinstance(callback, Audit)]
         for audit in self.audits:
             audit.adopt(**vars(built.audit), report_dir=self.folder)
+        if self.subcommand != "fit" and not self.audits:
+            built.verbose = True
         if self.subcommand != "fit" and not own.ckpt_path and getattr(self.model, "untrained", False):
             rank_zero_warn("This audits a model with random weights. Give --ckpt_path or --model.weights.")
         return trainer
@@ -203,7 +208,7 @@ def _import_named_classes(args: list[str]) -> None:
 
 
 def wandb_is_online() -> bool:
-    """Whether the user is logged in and has not switched W&B off. It neither asks nor calls the server."""
+    """Whether the user is logged in and has not switched W&B off. It never asks."""
     return os.environ.get("WANDB_MODE", "online") == "online" and wandb.login(prompt=False, verify=False)
 
 

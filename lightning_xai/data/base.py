@@ -1,10 +1,11 @@
 """What the datamodules share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities import suggested_max_num_workers
+from lightning.pytorch.utilities import rank_zero_warn, suggested_max_num_workers
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_xai.shifts.kinds import Corruption, Shift, corruption_ladder
@@ -21,6 +22,19 @@ class ShiftDataModule(LightningDataModule):
             raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
         self.batch_size = batch_size
         self.num_workers = num_workers
+        # What decides the held-out samples: the data's `source`, and the settings that divide it.
+        self.holdout: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"holdout": self.holdout}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        trained = state_dict["holdout"]
+        if trained.get("source") == self.holdout.get("source") and trained != self.holdout:
+            rank_zero_warn(
+                f"The checkpoint was trained with {trained}, but the data is now divided with {self.holdout}. "
+                "Held-out scores may include training samples: give the data the settings of the training run."
+            )
 
     def dataset(self, split: str) -> Dataset:
         raise NotImplementedError

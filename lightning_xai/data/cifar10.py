@@ -59,6 +59,7 @@ class CIFAR10DataModule(ShiftDataModule):
         self.cifar10_c = Path(cifar10_c).expanduser() if cifar10_c else None
         self.novel = list(novel)
         self.val_fraction, self.split_seed = val_fraction, split_seed
+        self.holdout = {"source": "cifar10", "val_fraction": val_fraction, "split_seed": split_seed}
         self.classes = list(CLASSES)
         plain = [T.ToTensor(), T.Normalize(self.mean, self.std)]
         varied = [T.RandomCrop(SIDE, padding=4), T.RandomHorizontalFlip(), T.RandAugment(num_ops=2)]

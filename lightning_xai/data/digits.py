@@ -32,6 +32,7 @@ class DigitsDataModule(ShiftDataModule):
 
         super().__init__(batch_size, num_workers=0)
         self.corruptions = corruption_shifts(corruptions)
+        self.holdout = {"source": "digits", "split_seed": split_seed}
         self.classes = [str(digit) for digit in range(KNOWN)]
         digits = load_digits()
         small = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16

@@ -34,7 +34,7 @@ class ImageFolderDataModule(ShiftDataModule):
         classes: The names of the model's outputs, in order, for a model that does not know them.
         class_map: The output, by name or number, of each folder whose own name does not say it.
         val_fraction: The share of each class that is held out where there is no val folder.
-        image_size: The side of the model's input. By default the model's own.
+        image_size: The side of the model's input. By default the checkpoint's, or the model's own.
         augment: Whether to train with crops and flips.
         batch_size: Images in a batch.
         num_workers: Loader processes. By default none on a CPU, and up to 12 for a GPU.
@@ -71,6 +71,7 @@ class ImageFolderDataModule(ShiftDataModule):
         self._preprocessing: dict[str, Any] = IMAGENET
         self._published = False
         self._clean = self._find_clean()
+        self.holdout = {"source": str(self.root.resolve()), "val_fraction": val_fraction}
         self._other = {
             name: find_images(Path(folder).expanduser())
             for name, folder in (self.shifted | self.paired | self.novel).items()
@@ -140,10 +141,12 @@ class ImageFolderDataModule(ShiftDataModule):
             learn(self.classes)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"classes": self.classes}
+        return super().state_dict() | {"classes": self.classes, "image_size": self.image_size}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
         self._outputs = [[name] for name in state_dict["classes"]]
+        self.image_size = self.image_size or state_dict["image_size"]
 
     def _files(self, split: str) -> list[File]:
         if split == "train" and split not in self._clean:

@@ -79,6 +79,13 @@ class CSVDataModule(ShiftDataModule):
         self.rows |= {
             split: middle[part] for split, part in zip(("train", "val", "test"), parts, strict=True)
         }
+        self.holdout = {
+            "source": str(Path(path).expanduser().resolve()) if path else self.where,
+            "split_by": split_by,
+            "tails": tails,
+            "fractions": [val_fraction, test_fraction],
+            "split_seed": split_seed,
+        }
         self.classes = self._classes(task)
         self.columns = {name: self._fit(name) for name in self.frame if name != target}
         self.target_moments = None if self.classes else _moments(self.frame.loc[self.rows["train"], target])
@@ -177,9 +184,10 @@ class CSVDataModule(ShiftDataModule):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"columns": self.columns, "classes": self.classes}
+        return super().state_dict() | {"columns": self.columns, "classes": self.classes}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
         self.columns, self.classes = state_dict["columns"], state_dict["classes"]
 
 
