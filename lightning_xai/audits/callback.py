@@ -30,44 +30,46 @@ class AuditCallback(lightning.Callback, pytorch_lightning.Callback):  # type: ig
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._session = None
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         if self._session:
-            self._session.start_training()
-
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        if self._session and self._session.without_validation and trainer.is_last_batch:
-            self._session.measure()
-            self._session.log()
+            self._session.raise_failure()
+            self._session.rehearse()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._session and self._session.without_validation:
-            self._session.close_pass()
-
-    # The first batch-end hook sees the weights that validation sees, in whatever order weights are averaged in.
-    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        if self._session and not trainer.sanity_checking:
-            self._session.measure()
-
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._session and not trainer.sanity_checking:
-            self._session.measure()
-            self._session.log()
-
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._session and not trainer.sanity_checking:
-            self._session.close_pass()
-
-    on_test_batch_end = on_validation_batch_end
-    on_test_epoch_end = on_validation_epoch_end
-    on_test_end = on_validation_end
+        if self._session:
+            self._session.end_epoch()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._session:
             self._session.finish()
 
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._session and not trainer.sanity_checking:
+            self._session.start_batch(batch)
+
+    # A batch hook sees the weights that validation sees, in whatever order averaged ones are swapped in.
+    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        if self._session and not trainer.sanity_checking:
+            self._session.end_batch()
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._session and not trainer.sanity_checking:
+            self._session.log()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._session and not self._session.fitting:
+            self._session.finish()
+
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+    on_test_end = on_validation_end
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._session:
-            self._session.interrupted(exception)
+            self._session.interrupted()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._session:

@@ -1,81 +1,159 @@
 """One `fit`, `validate` or `test`: decides which audits are due, runs their shared pass, and logs it."""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from lightning_xai.audits import monitors, surroundings
 from lightning_xai.audits.record import Record
+from lightning_xai.audits.witness import Witness
 from lightning_xai.engine.evaluate import audit_all, check_audits
-from lightning_xai.engine.ranks import Ranks
+from lightning_xai.engine.isolation import is_compiled
+from lightning_xai.engine.ranks import OtherRankFailed, Ranks
 from lightning_xai.reporting.report import Report
 from lightning_xai.seeding import keeping_random_state
 
 if TYPE_CHECKING:
     from lightning_xai.audits.base import Audit
 
+# The samples of `fast_dev_run`, and of the trial pass that finds a misspelt monitor.
+TRIAL_SAMPLES = 8
+
 
 class Session:
     def __init__(self, audits: "list[Audit]", trainer: Any) -> None:
         surroundings.check_strategy(trainer.strategy)
         self.audits, self.trainer = check_audits(audits), trainer
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
         self.fitting = trainer.state.fn == "fit"
         self.stage = "test" if trainer.state.fn == "test" else "val"
         self.record = Record(self.stage)
-        self.without_validation = False
-        self._measured = False
+        self._rehearsed = self._witnessed = self._finished = False
+        self._witness: Witness | None = None
+        self._step_notes: list[str] = []
+        # What this validation will log; None until it is measured.
         self._values: dict[str, float] | None = None
         self._failure: Exception | None = None
         self._said: set[str] = set()
-        self._finished = False
 
-    def start_training(self) -> None:
+    def rehearse(self) -> None:
+        """Try every setting before the first training step."""
         trainer = self.trainer
+        # Lazy weights must be drawn by training's own first batch, so then it waits for the second.
+        if self._rehearsed or self._lazy():
+            return
+        self._rehearsed = True
         if trainer.limit_val_batches == 0:
-            self._say(
-                ["Validation is switched off by `limit_val_batches=0`, so no audit runs during this fit."]
-            )
+            self._say(["Validation is switched off by `limit_val_batches=0`, so no audit runs in this fit."])
             return
         for audit in self.audits:
             monitors.check_aligned(trainer, audit)
-        self.without_validation = not trainer.enable_validation
-        self._run(self.audits, rehearsal=True)
+        self._say(self._together(lambda: self._run(self.audits, rehearsal=True)).notes)
+        if watched := [audit for audit in self.audits if monitors.watched(trainer, audit)]:
+            try:
+                trial = self._together(lambda: self._run(watched, trial=True))
+            except (ValueError, OtherRankFailed):
+                # An audit may need more samples than a trial has. Its first real pass checks the key.
+                return
+            for audit in watched:
+                monitors.check_spelling(trainer, audit, trial)
+
+    def _lazy(self) -> bool:
+        parameters = self.trainer.lightning_module.parameters()
+        return self.trainer.global_step == 0 and any(map(nn.parameter.is_lazy, parameters))
+
+    def start_batch(self, batch: Any) -> None:
+        module = self.trainer.lightning_module
+        if self._witnessed:
+            return
+        self._witnessed = True
+        if not is_compiled(module) and any(audit.adapter is None for audit in self.audits):
+            # The pass reports a batch that cannot be read.
+            with suppress(TypeError):
+                self._witness = Witness(module, batch)
+
+    def end_batch(self) -> None:
+        if self._witness:
+            self._witness.stop()
+        if self._values is None and surroundings.free_to_read(self.trainer):
+            self._values = self._measure()
+
+    def end_epoch(self) -> None:
+        """A fit with no validation is audited after each epoch."""
+        if not self.trainer.enable_validation and self.trainer.limit_val_batches != 0:
+            self.log()
+        self.raise_failure()
+
+    def log(self) -> None:
+        values, self._values = self._measure() if self._values is None else self._values, None
+        self.trainer.lightning_module.log_dict(
+            values,
+            on_step=False,
+            on_epoch=True,
+            batch_size=1,
+            add_dataloader_idx=False,
+            # Every rank has the same values; without this Lightning warns that they might not.
+            sync_dist=self.ranks.size > 1,
+        )
 
     def _due(self, audit: "Audit") -> bool:
         trainer, every = self.trainer, audit.every_n_epochs or 1
         if not self.fitting or every == 1:
             return True
-        epochs, since = (
-            trainer.current_epoch + 1,
-            1 if self.without_validation else trainer.check_val_every_n_epoch or 1,
-        )
-        # The last epoch is always audited, so that the report is about the final weights.
-        return epochs // every > (epochs - since) // every or epochs == trainer.max_epochs
+        epochs = trainer.current_epoch + 1
+        since = (trainer.enable_validation and trainer.check_val_every_n_epoch) or 1
+        # The last validation is always audited, so that the report is about the final weights.
+        last = 0 < (trainer.max_epochs or 0) < epochs + since or 0 < trainer.max_steps <= trainer.global_step
+        return last or epochs // every > (epochs - since) // every
 
-    def _run(self, audits: "list[Audit]", rehearsal: bool = False) -> Report:
+    def _measure(self) -> dict[str, float]:
+        if due := [audit for audit in self.audits if self._due(audit)]:
+            with self._holding_failure():
+                return self._together(lambda: self._audit(due))
+        return {}
+
+    def _audit(self, due: "list[Audit]") -> dict[str, float]:
+        trainer, new = self.trainer, self._run(due)
+        if self._witness:
+            with surroundings.as_validation(trainer):
+                self._step_notes, self._witness = self._witness.notes(), None
+        new.notes += self._step_notes
+        self._say(new.notes)
+        sections = {section.name: section for section in new.sections}
+        watched = {key: audit for audit in due for key, _ in monitors.watched(trainer, audit)}
+        keyed = {f"{self.stage}_{name}/{stat.path}": stat for name, s in sections.items() for stat in s.stats}
+        values = {key: stat.value for key, stat in keyed.items() if stat.logged or key in watched}
+        report = self.record.add(new, [audit.name for audit in self.audits], trend=self.fitting)
+        for audit in self.audits:
+            audit.report = report
+        if trainer.is_global_zero and not trainer.fast_dev_run:
+            self.record.publish(self._root(), trainer.loggers, surroundings.logging_step(trainer))
+        for key, audit in watched.items():
+            monitors.check_present(key, values, sections.get(audit.name), new.notes)
+        return values
+
+    def _run(self, audits: "list[Audit]", rehearsal: bool = False, trial: bool = False) -> Report:
         trainer = self.trainer
-        with keeping_random_state(trainer.strategy.root_device):
-            data, shifts = surroundings.data_and_shifts(trainer)
-            if data is None and any(audit.data is None for audit in audits):
-                raise ValueError(
-                    "The audits have no data: the Trainer has no validation loader. Give it one, or give the audits "
-                    "`data=loader`."
-                )
-            for audit in audits:
-                named = shifts if audit.shifts is None else audit.shifts
-                surroundings.check_rereadable(
-                    data if audit.data is None else audit.data, *(named or {}).values()
-                )
-            host = surroundings.host(trainer, self.stage)
-            module, stage = trainer.lightning_module, trainer.state.stage
-            # Batch hooks ask the Trainer whether to augment.
-            trainer.validating = trainer.training or trainer.validating
-            try:
-                report = audit_all(module, data, audits, shifts, None, host, rehearsal)
-            finally:
-                trainer.state.stage = stage
-        self._say(report.notes)
-        return report
+        loaders = surroundings.loaders(trainer)
+        data, shifts = surroundings.data_and_shifts(trainer, loaders)
+        for audit in audits:
+            surroundings.check_data(
+                data if audit.data is None else audit.data, shifts if audit.shifts is None else audit.shifts
+            )
+        host = surroundings.host(trainer, self.stage, self.ranks, loaders)
+        if trainer.fast_dev_run or trial:
+            host = replace(host, most_samples=TRIAL_SAMPLES, most_batches=1)
+        with surroundings.as_validation(trainer):
+            return audit_all(trainer.lightning_module, data, audits, shifts, None, host, rehearsal)
+
+    def _together(self, work: Callable[[], Any]) -> Any:
+        with keeping_random_state(self.trainer.strategy.root_device):
+            return self.ranks.together(work)
 
     def _say(self, notes: list[str]) -> None:
         for note in notes:
@@ -83,89 +161,48 @@ class Session:
                 warnings.warn(note, stacklevel=1)
         self._said.update(notes)
 
-    def measure(self) -> None:
-        """Run the pass, once in each validation. In `fit` a failure waits until the weights can be saved."""
-        if self._measured:
-            return
-        self._measured = True
-        if not (due := [audit for audit in self.audits if self._due(audit)]):
-            return
-        try:
-            self._values = self._measure(due)
-        except Exception as error:
-            if not self.fitting:
-                raise
-            self._failure = error
-
-    def _measure(self, due: "list[Audit]") -> dict[str, float]:
-        trainer = self.trainer
-        new = self._run(due)
-        sections = {section.name: section for section in new.sections}
-        watched = {key: audit for audit in due for key, _ in monitors.watched(trainer, self.stage, audit)}
-        keyed = {f"{self.stage}_{name}/{stat.path}": stat for name, s in sections.items() for stat in s.stats}
-        values = {key: stat.value for key, stat in keyed.items() if stat.logged or key in watched}
-        report = self.record.add(new, [audit.name for audit in self.audits], trend=self.fitting)
-        for audit in self.audits:
-            audit.report = report
-        step = trainer.fit_loop.epoch_loop._batches_that_stepped
-        # Lightning counts a training step only after the validation that follows it.
-        self._on_first_rank(lambda: self.record.publish(self._root(), trainer.loggers, step))
-        for key, audit in watched.items():
-            monitors.check_present(key, values, sections.get(audit.name), new.notes)
-        return values
-
-    def _on_first_rank(self, work: Any) -> None:
-        trainer = self.trainer
-        if not trainer.fast_dev_run:
-            with keeping_random_state(trainer.strategy.root_device):
-                Ranks(trainer.global_rank, trainer.world_size).together(
-                    lambda: trainer.is_global_zero and work()
-                )
-
     def _root(self) -> Path:
         chosen = next((audit.report_dir for audit in self.audits if audit.report_dir), None)
         return chosen or surroundings.log_folder(self.trainer)
 
-    def log(self) -> None:
-        if self._values:
-            self.trainer.lightning_module.log_dict(
-                self._values,
-                on_step=False,
-                on_epoch=True,
-                batch_size=1,
-                add_dataloader_idx=False,
-                # Every rank has the same values; without this Lightning warns that they might not.
-                sync_dist=self.trainer.world_size > 1,
-            )
-        self._values = None
+    @contextmanager
+    def _holding_failure(self) -> Iterator[None]:
+        """In `fit` a failure waits for validation to end, when the training weights are back and can be saved."""
+        try:
+            yield
+        except Exception as error:
+            if not self.fitting:
+                raise
+            self._failure = error
+            monitors.forget(self.trainer, self.audits)
 
-    def close_pass(self) -> None:
-        self._measured = False
-        if self._failure is not None:
-            raise self._rescued()
-        if not self.fitting:
-            self.finish()
-
-    def _rescued(self) -> Exception:
+    def raise_failure(self) -> None:
         """Save the training run's progress, and say where in the error."""
+        if self._failure is None:
+            return
         error, self._failure = self._failure, None
-        assert error is not None
-        folder = self.record.claim(self._root()) if self.trainer.is_global_zero else None
-        path = self.trainer.strategy.broadcast(folder) / "rescue.ckpt"
+        # With the checkpoints, since it may be the reports' folder that failed.
+        folder = surroundings.log_folder(self.trainer) if self.trainer.is_global_zero else None
+        path = self.trainer.strategy.broadcast(folder) / f"rescue-step{self.trainer.global_step}.ckpt"
         self.trainer.save_checkpoint(path, weights_only=False)
         note = f"An audit failed, and training so far is saved. Resume with `trainer.fit(..., ckpt_path={str(path)!r})`."
-        self._say([note])
         if len(error.args) == 1 and isinstance(error.args[0], str):
             error.args = (f"{error.args[0]}\n{note}",)
-        return error
+        else:
+            self._say([note])
+        raise error
 
     def finish(self) -> None:
+        self.raise_failure()
         self._finished = True
-        self._on_first_rank(lambda: self.record.finish(self.trainer.loggers))
+        with self._holding_failure():
+            self._together(lambda: self.record.finish(self.trainer.loggers))
+        self.raise_failure()
 
-    def interrupted(self, exception: BaseException) -> None:
-        if self.trainer.is_global_zero and not self._finished:
+    def interrupted(self) -> None:
+        if self._witness:
+            self._witness.stop()
+        # A monitor may have stopped at the key that a failed audit did not log.
+        self.raise_failure()
+        if not self._finished:
             self.record.finish([])
-        if self._failure is not None:
-            # A monitor that came first has stopped at the key that the failed audit did not log.
-            raise self._rescued() from exception

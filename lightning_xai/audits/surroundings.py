@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from lightning_xai.engine.host import Host, transfer_hooks
 from lightning_xai.engine.precision import NAMES
 from lightning_xai.engine.ranks import Ranks
+from lightning_xai.engine.samples import is_indexable
 from lightning_xai.engine.splits import check_shifts
-from lightning_xai.shifts.kinds import Shift
+from lightning_xai.shifts.kinds import Loaded, Shift
 
 SHARDING = (
     "gives each rank a part of the model, and the ranks of an audit make unequal numbers of model calls"
@@ -33,54 +36,85 @@ def check_strategy(strategy: Any) -> None:
         )
 
 
+def _loop(trainer: Any) -> Any:
+    if trainer.state.fn == "fit":
+        return trainer.fit_loop.epoch_loop.val_loop
+    return trainer.test_loop if trainer.state.fn == "test" else trainer.validate_loop
+
+
 def loaders(trainer: Any) -> dict[str, Any]:
     """The validation or test loaders by name, the clean one first."""
-    found = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-    source = trainer.fit_loop.epoch_loop.val_loop._data_source
-    if found is None and trainer.state.fn == "fit" and source.is_defined():
+    loop = _loop(trainer)
+    found = loop._combined_loader
+    if found is None and loop._data_source.is_defined():
         # The Trainer asks for them only when the first validation is due.
-        found = source.dataloader()
+        found = loop._data_source.dataloader()
+    found = found.iterables if hasattr(found, "flattened") else found
     if found is None or isinstance(found, Mapping):
         return {str(name): loader for name, loader in (found or {}).items()}
-    found = found.flattened if hasattr(found, "flattened") else found
-    return {
-        f"loader_{i}": loader
-        for i, loader in enumerate(found if isinstance(found, list | tuple) else [found])
-    }
+    listed = found if isinstance(found, list | tuple) else [found]
+    return {f"loader_{number}": loader for number, loader in enumerate(listed)}
 
 
-def data_and_shifts(trainer: Any) -> tuple[Any, dict[str, Shift] | None]:
-    named = list(loaders(trainer).items())
+def free_to_read(trainer: Any) -> bool:
+    """A stream may have one position for all its readers, so validation must be through with it."""
+    return _loop(trainer).batch_progress.is_last_batch or all(map(is_indexable, loaders(trainer).values()))
+
+
+def data_and_shifts(trainer: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Shift] | None]:
     shifts = getattr(trainer.datamodule, "shifts", None)
     if not isinstance(shifts, Mapping):
-        shifts = dict(named[1:]) or None
-    return named[0][1] if named else None, None if shifts is None else check_shifts(shifts)
+        shifts = dict(list(named.items())[1:]) or None
+    return next(iter(named.values()), None), None if shifts is None else check_shifts(shifts)
 
 
-def check_rereadable(*sources: Any) -> None:
-    if any(isinstance(getattr(source, "loader", source), Iterator) for source in sources):
+def check_data(data: Any, shifts: Mapping[str, Shift] | None) -> None:
+    if data is None:
+        raise ValueError(
+            "The audits have no data: the Trainer has no validation loader. Give it one, or give the audits "
+            "`data=loader`."
+        )
+    sources = [data, *(shift.loader for shift in (shifts or {}).values() if isinstance(shift, Loaded))]
+    if any(isinstance(source, Iterator) for source in sources):
         raise TypeError(
             "An audit in a Trainer reads its data more than once, and was given an iterator that can be read only "
             "once. Give a DataLoader, or a list of batches."
         )
 
 
-def host(trainer: Any, stage: str) -> Host:
+@contextmanager
+def as_validation(trainer: Any) -> Iterator[None]:
+    """Batch hooks ask the Trainer whether to augment, and a `forward` that logs must not log our calls."""
+    stage = trainer.state.stage
+    if trainer.training:
+        trainer.validating = True
+    try:
+        with mock.patch.object(trainer.lightning_module, "log", lambda *args, **kwargs: None):
+            yield
+    finally:
+        trainer.state.stage = stage
+
+
+def logging_step(trainer: Any) -> int:
+    """The step at which Lightning will log this pass's scalars. It is not `global_step`."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped - trainer.training
+
+
+def host(trainer: Any, stage: str, ranks: Ranks, named: dict[str, Any]) -> Host:
     module, device = trainer.lightning_module, trainer.strategy.root_device
-    seed = os.environ.get("PL_GLOBAL_SEED")
+    seed, bar = os.environ.get("PL_GLOBAL_SEED"), trainer.progress_bar_callback
+    limit = trainer.limit_test_batches if stage == "test" else trainer.limit_val_batches
+    # Lightning's default leaves a model in whatever precision it has.
+    chosen = trainer.precision in NAMES and trainer.precision != "32-true"
     return Host(
         device=device,
-        transfer=transfer_hooks(module, trainer.datamodule, device, list(loaders(trainer).values())),
+        transfer=transfer_hooks(module, trainer.datamodule, device, list(named.values())),
         datamodule=trainer.datamodule,
-        precision=trainer.precision
-        if trainer.precision in NAMES and trainer.precision != "32-true"
-        else None,
-        ranks=Ranks(trainer.global_rank, trainer.world_size),
-        progress=getattr(
-            trainer.progress_bar_callback, "is_enabled", trainer.progress_bar_callback is not None
-        ),
+        precision=trainer.precision if chosen else None,
+        ranks=ranks,
+        progress=getattr(bar, "is_enabled", bar is not None),
         training=trainer.state.fn == "fit",
-        most_samples=8 if trainer.fast_dev_run else None,
+        most_batches=limit if isinstance(limit, int) else None,
         train_loader=lambda: _train_loader(trainer),
         about={
             "stage": stage,

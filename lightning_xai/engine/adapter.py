@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
+from numbers import Real
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +13,20 @@ from lightning_xai.features.inputs import Inputs, main_key
 from lightning_xai.features.pixels import Normalisation
 
 Output = Literal["logits", "probabilities", "regression"]
-LABEL_KEYS = ("labels", "label", "target", "targets", "y", "class", "cls", "class_id", "fine_label")
+LABEL_KEYS = (
+    "labels",
+    "label",
+    "target",
+    "targets",
+    "y",
+    "class",
+    "cls",
+    "class_id",
+    "fine_label",
+    "label_ids",
+    "class_label",
+    "y_true",
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +66,11 @@ class Adapter:
         parts = (self.unpack or _unpack)(batch)
         if not isinstance(parts, tuple | list) or len(parts) != 2:
             raise TypeError("The adapter's `unpack` must return `(inputs, labels)`, with None for no labels.")
-        return Inputs.of(parts[0]), parts[1]
+        inputs, labels = parts
+        listed = isinstance(labels, list | tuple) and all(isinstance(label, Real) for label in labels)
+        if listed or (isinstance(labels, np.ndarray) and labels.dtype.kind in "biuf"):
+            labels = torch.tensor(np.array(labels))
+        return Inputs.of(inputs), labels
 
 
 def numbers(values: Any) -> tuple[float, ...]:
@@ -86,10 +105,9 @@ def _unpack_mapping(batch: Mapping[str, Any]) -> tuple[Any, Any]:
 
 
 def _unpack_sequence(parts: list[Any]) -> tuple[Any, Any]:
-    # An index or a path may come before the inputs.
-    at = next(
-        (i for i, part in enumerate(parts) if isinstance(part, Mapping) or getattr(part, "ndim", 0) > 1), 0
-    )
+    # An index, a weight or a path may come before the inputs.
+    at = next((i for i, part in enumerate(parts) if not _is_identifier(part)), 0)
+    at = 0 if len(parts) == 2 and isinstance(parts[0], Tensor) and parts[0].is_floating_point() else at
     inputs, after = parts[at], parts[at + 1 :]
     if after and _is_attention_mask(after[0], inputs):
         inputs, after = {"input_ids": inputs, "attention_mask": after[0]}, after[1:]
@@ -98,9 +116,15 @@ def _unpack_sequence(parts: list[Any]) -> tuple[Any, Any]:
     for part in after + parts[:at]:
         if isinstance(part, Mapping) and (key := _label_key(part)):
             return inputs, part[key]
-        if isinstance(part, Tensor) and part.squeeze().ndim <= 2:
+        if isinstance(part, Tensor) and part[:1].squeeze().ndim <= 1:
             return inputs, part
     return inputs, after[0] if after else None
+
+
+def _is_identifier(part: Any) -> bool:
+    if isinstance(part, Tensor):
+        return part.ndim == 1
+    return isinstance(part, list | tuple) and all(isinstance(name, str | int) for name in part)
 
 
 def _is_attention_mask(mask: Any, ids: Any) -> bool:

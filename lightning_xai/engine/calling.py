@@ -1,7 +1,7 @@
 """How the model is called, and where in its output the prediction lies. Both are settled once."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import partial
 from operator import attrgetter
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.engine.adapter import Adapter
+from lightning_xai.engine.reading import ends_in_affine_layer
 from lightning_xai.features.inputs import Inputs
 
 Call = Callable[[Inputs], Any]
@@ -34,10 +35,16 @@ FORWARD_LINE = "`adapter=Adapter(forward=lambda model, inputs: model.net(inputs)
 def ways_to_call(model: nn.Module, adapter: Adapter, sample: Inputs) -> Iterator[Call]:
     """The plausible calls, likeliest first."""
     function = _function(model, adapter)
-    if sample.key is None or (callable(adapter.forward) and isinstance(function, partial)):
+    if sample.key is None or callable(adapter.forward):
         yield lambda inputs: function(inputs.native())
-    if sample.key is None:
-        return
+    if sample.key is not None:
+        yield from _ways_with_mapping(function, sample)
+    if sample.is_image and adapter.forward is None:
+        # Steps often flatten images for a dense network.
+        yield lambda inputs: function(inputs.restore(inputs.values).flatten(1))
+
+
+def _ways_with_mapping(function: Callable[..., Any], sample: Inputs) -> Iterator[Call]:
     parameters = _parameters(function)
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
@@ -95,37 +102,48 @@ def _fields(output: Any) -> Mapping[Any, Any]:
     return vars(output) if is_dataclass(output) else {None: output}
 
 
-def output_reader(output: Any, count: int) -> Callable[[Any], Tensor]:
-    """A function that picks the prediction from outputs like this one, made from `count` samples."""
-    fields = _fields(output)
-    rows = {key: value for key, value in fields.items() if _is_rows(value, count)}
+def _rows(output: Any, count: int) -> dict[Any, Tensor]:
+    """The fields with one row of floats for each sample."""
+    floats = {k: v for k, v in _fields(output).items() if isinstance(v, Tensor) and v.is_floating_point()}
+    rows = {k: v for k, v in floats.items() if v.shape[:1] == (count,) and v[0].squeeze().ndim <= 1}
+    # `squeeze` takes away the batch axis of a single sample.
+    return rows or {k: v for k, v in floats.items() if count == 1 and v.ndim <= 1}
+
+
+def has_choice(output: Any, count: int) -> bool:
+    rows = _rows(output, count)
+    return len(rows) > 1 and not rows.keys() & OUTPUT_KEYS
+
+
+def output_reader(
+    output: Any, count: int, widths: Collection[int]
+) -> tuple[Callable[[Any], Tensor], str | None]:
+    """A function that picks the prediction from outputs like this one, and a note if that was a guess."""
+    rows = _rows(output, count)
     if not rows:
-        shapes = [tuple(value.shape) for value in fields.values() if isinstance(value, Tensor)]
+        shapes = [tuple(value.shape) for value in _fields(output).values() if isinstance(value, Tensor)]
         raise TypeError(
             f"The model must give one row of scores for each sample, but for {count} it gave "
             f"{shapes or type(output).__name__}. Pick them out with {FORWARD_LINE}."
         )
-    named = [key for key in OUTPUT_KEYS if key in rows]
-    heads = [key for key in rows if not any(_feeds(rows[key], other) for other in rows.values())]
-    key = (named or heads)[0]
-    return lambda output: _fields(output)[key]
-
-
-def _is_rows(value: Any, count: int) -> bool:
-    if not isinstance(value, Tensor) or not value.is_floating_point():
-        return False
-    return (
-        value.squeeze().ndim <= 1 if count == 1 else value.shape[:1] == (count,) and value.squeeze().ndim <= 2
-    )
+    width = {key: value.numel() // count for key, value in rows.items()}
+    keys = [key for key in OUTPUT_KEYS if key in rows][:1]
+    if not keys:
+        # A confidence is also computed from the logits, but has one column and is no layer's output.
+        heads = [key for key in rows if width[key] > 1 or ends_in_affine_layer(rows[key], "Sigmoid")] or [
+            *rows
+        ]
+        keys = [key for key in heads if not any(_feeds(rows[key], rows[head]) for head in heads)]
+        keys = [key for key in keys if width[key] in widths] or keys
+    key, doubt = keys[0], None
+    if len({width[other] for other in keys} - {1}) > 1:
+        doubt = f"The model has several outputs, and `output[{key!r}]` is audited. For another, add {FORWARD_LINE}."
+    return (lambda output: _fields(output)[key]), doubt
 
 
 def _feeds(features: Tensor, head: Tensor) -> bool:
     """Whether `head` is computed from `features`, as in a returned `(embedding, logits)`."""
-    # A confidence or a per-sample loss is also computed from the logits, but has one column.
-    if (
-        features.shape == head.shape
-        or head.squeeze().ndim < 2
-        or not (features.requires_grad and head.requires_grad)
-    ):
+    if features.shape == head.shape or not (features.requires_grad and head.requires_grad):
         return False
-    return torch.autograd.grad(head.sum(), features, retain_graph=True, allow_unused=True)[0] is not None
+    with torch.enable_grad():
+        return torch.autograd.grad(head.sum(), features, retain_graph=True, allow_unused=True)[0] is not None

@@ -56,6 +56,14 @@ def reachable(*roots: Any) -> Iterator[Any]:
         queue.extend(_neighbours(thing))
 
 
+def _datasets(loader: Any) -> list[Any]:
+    """The loader's dataset, and those that it wraps as a `Subset` does."""
+    found = [loader]
+    while (inner := getattr(found[-1], "dataset", None)) is not None and len(found) < 8:
+        found.append(inner)
+    return found[1:]
+
+
 def _stated(thing: Any, by_any_owner: bool) -> Normalisation | None:
     if hasattr(type(thing), "preprocess") and getattr(thing, "do_normalize", False):  # Hugging Face.
         mean, std = thing.image_mean, thing.image_std
@@ -77,7 +85,7 @@ def find_normalisation(loader: Any, datamodule: Any, values: Tensor) -> Normalis
     raw = Normalisation()
     finite = values[values.isfinite()]
     unscaled = bool(((finite >= -1e-3) & (finite <= 1 + 1e-3)).all())
-    direct = (getattr(roots[0], "transform", None),)
+    direct = [getattr(dataset, "transform", None) for dataset in _datasets(loader)]
     candidates = [_stated(thing, False) for thing in reachable(*direct)]
     if not unscaled:
         # Objects further off may hold a normalisation that these images have not been through.
@@ -106,11 +114,7 @@ def fit_normalisation(pixels: Tensor, values: Tensor) -> Normalisation | None:
 
 def find_names(attributes: Sequence[str], count: int, loader: Any, datamodule: Any) -> list[str]:
     """A list of `count` names under one of these attributes of the datamodule or the dataset."""
-    owners, dataset = [datamodule], getattr(loader, "dataset", None)
-    while dataset is not None and len(owners) < 8:
-        owners.append(dataset)
-        dataset = getattr(dataset, "dataset", None)
-    for owner in owners:
+    for owner in [datamodule, *_datasets(loader)]:
         for attribute in attributes:
             names: Any = getattr(owner, attribute, None)
             if hasattr(names, "__len__") and not isinstance(names, str | Mapping) and len(names) == count:

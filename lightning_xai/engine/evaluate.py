@@ -94,6 +94,7 @@ def audit_all(
                 frames.extend(samples)
                 report.about = report.about or _about(run)
             report.notes += [note for note in run.notes if note not in report.notes]
+            run.release()
 
     with isolated(model, host.device):
         host.ranks.together(work)

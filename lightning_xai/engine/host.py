@@ -1,8 +1,11 @@
 """What a pass takes from its surroundings: a Trainer, or nothing."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -17,6 +20,7 @@ class Host:
     transfer: Takes a batch and its loader to what a validation step would be given.
     training: Whether the weights are still changing.
     most_samples: A cap on every audit, for a quick trial run.
+    most_batches: How far validation reads a stream, which may never end.
     """
 
     device: torch.device
@@ -27,11 +31,16 @@ class Host:
     progress: bool = True
     training: bool = False
     most_samples: int | None = None
+    most_batches: int | None = None
     train_loader: Callable[[], Any] | None = None
     about: dict[str, Any] = field(default_factory=dict)
 
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+# Hooks ask the Trainer whether to augment, also where there is none.
+NO_TRAINER = SimpleNamespace(
+    training=False, validating=True, evaluating=True, testing=False, predicting=False, sanity_checking=False
+)
 
 
 def transfer_hooks(
@@ -53,9 +62,11 @@ def transfer_hooks(
             lambda t: t.to(dtype if t.is_floating_point() else t.dtype, copy=True),
             allow_frozen=True,
         )
-        batch = before.on_before_batch_transfer(batch, number)  # type: ignore[operator]
-        batch = move.transfer_batch_to_device(batch, device, number)  # type: ignore[operator]
-        return after.on_after_batch_transfer(batch, number)  # type: ignore[operator]
+        alone = getattr(model, "_trainer", True) is None
+        with mock.patch.object(model, "_trainer", NO_TRAINER) if alone else nullcontext():
+            batch = before.on_before_batch_transfer(batch, number)  # type: ignore[operator]
+            batch = move.transfer_batch_to_device(batch, device, number)  # type: ignore[operator]
+            return after.on_after_batch_transfer(batch, number)  # type: ignore[operator]
 
     return transfer
 

@@ -28,7 +28,7 @@ def isolated(model: nn.Module, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(_restoring(model))
         # Hooks added after compilation would never fire. Asking for the stance imports the compiler.
-        if any(_is_compiled(module) for module in model.modules()):
+        if is_compiled(model):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # Reentrant checkpointing refuses `autograd.grad`; it only saves memory, so call straight through.
         stack.enter_context(mock.patch.object(CheckpointFunction, "apply", _call_through))
@@ -36,6 +36,11 @@ def isolated(model: nn.Module, device: torch.device) -> Iterator[None]:
         if device.type == "cuda" and any(isinstance(module, nn.RNNBase) for module in model.modules()):
             stack.callback(torch._C._set_cudnn_enabled, torch.backends.cudnn.enabled)
             torch._C._set_cudnn_enabled(False)
+        # Gradients may pass through a frozen layer that has no deterministic backward pass.
+        if torch.are_deterministic_algorithms_enabled():
+            warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+            stack.callback(torch.use_deterministic_algorithms, True, warn_only=warn_only)
+            torch.use_deterministic_algorithms(True, warn_only=True)
         try:
             yield
         except Exception as error:
@@ -50,6 +55,10 @@ def _call_through(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
     return function(*args)
 
 
+def is_compiled(model: nn.Module) -> bool:
+    return any(map(_is_compiled, model.modules()))
+
+
 def _is_compiled(module: nn.Module) -> bool:
     forward = vars(module).get("forward", getattr(type(module), "forward", None))
     marked = hasattr(forward, "_torchdynamo_orig_callable")
@@ -58,7 +67,6 @@ def _is_compiled(module: nn.Module) -> bool:
 
 @contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
-    # Each module's own flag: `model.train()` would unfreeze a frozen BatchNorm.
     flags = [(module, module.training) for module in model.modules()]
     buffers = [
         (module, name, buffer, buffer.clone())
@@ -66,10 +74,16 @@ def _restoring(model: nn.Module) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
         if not nn.parameter.is_lazy(buffer)
     ]
-    model.eval()
+    was_training = model.training
+    if any(training for _, training in flags):
+        model.eval()
     try:
         yield
     finally:
+        # Some layers merge weights or fill caches in `eval`, and undo that in `train`.
+        if was_training:
+            model.train()
+        # That also unfreezes a frozen BatchNorm.
         for module, training in flags:
             module.training = training
         for module, name, buffer, saved in buffers:

@@ -18,6 +18,7 @@ class OtherRankFailed(RuntimeError):
 class Ranks:
     rank: int = 0
     size: int = 1
+    _working: bool = False
     _failure_shared: bool = False
 
     def gather(self, value: T) -> list[T]:
@@ -26,15 +27,17 @@ class Ranks:
 
     def together(self, work: Callable[[], T]) -> T:
         """Run `work` on all ranks. A rank that fails answers the others' next gather with its error."""
-        if self.size == 1:
+        if self.size == 1 or self._working:
             return work()
-        self._failure_shared = False
+        self._working, self._failure_shared = True, False
         try:
             result = work()
         except Exception as error:
             if not self._failure_shared:
                 self._exchange(None, f"{type(error).__name__}: {error}")
             raise
+        finally:
+            self._working = False
         self.gather(None)
         return result
 

@@ -129,11 +129,19 @@ def read(outputs: Tensor, labels: Any, declared: Output | None) -> Reading | Non
     return Reading("logits", 1) if bool(((outputs < 0) | (outputs > 1)).any()) else None
 
 
-def ends_in_affine_layer(output: Tensor) -> bool:
+def likely_widths(labels: Any) -> set[int]:
+    """How many outputs a model with these labels would have, if they show every class."""
+    if not isinstance(labels, Tensor) or labels.ndim == 0:
+        return set()
+    rows = labels.reshape(len(labels), -1).double().nan_to_num()
+    if rows.shape[1] > 1 or not bool((rows == rows.round()).all()):
+        return {rows.shape[1]}
+    return {1, 2} if rows.max() <= 1 else {int(rows.max()) + 1}
+
+
+def ends_in_affine_layer(output: Tensor, *but_for: str) -> bool:
     """Whether the output is unbounded. An untrained model's logits often all lie in [0, 1]."""
-    node = output.grad_fn
-    while node is not None and node.name().startswith(
-        ("View", "Squeeze", "Reshape", "Select", "ToCopy", "Unsafe")
-    ):
+    node, skipped = output.grad_fn, ("View", "Squeeze", "Reshape", "Select", "ToCopy", "Unsafe", *but_for)
+    while node is not None and node.name().startswith(skipped):
         node = node.next_functions[0][0]
     return node is not None and node.name().startswith(("Addmm", "Mm", "Convolution"))

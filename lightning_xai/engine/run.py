@@ -13,7 +13,14 @@ from lightning_xai.engine.adapter import Adapter
 from lightning_xai.engine.gallery import Gallery
 from lightning_xai.engine.host import Host
 from lightning_xai.engine.probe import Probe
-from lightning_xai.engine.reading import AMBIGUOUS, Reading, ends_in_affine_layer, read
+from lightning_xai.engine.reading import (
+    AMBIGUOUS,
+    UNPACK_LINE,
+    Reading,
+    ends_in_affine_layer,
+    likely_widths,
+    read,
+)
 from lightning_xai.engine.rows import Rows, joined, to_rows
 from lightning_xai.engine.samples import Batch, Indexed, Samples, is_indexable, shard
 from lightning_xai.engine.setting import Setting, standardise
@@ -57,10 +64,12 @@ class Run(Setting):
         self.gallery = Gallery()
         self.clean = self.open(loader, CLEAN, max(count, FIRST), like_clean=True)
         self.first = self.clean.first(FIRST)
-        subject = Subject(model, adapter, self.first.inputs, precision or host.precision, chunk_size)
+        widths = likely_widths(self.first.labels)
+        subject = Subject(model, adapter, self.first.inputs, precision or host.precision, chunk_size, widths)
         super().__init__(subject, self.first.inputs, seed)
         subject.reading = self._read()
         self.labelled = subject.reading.labels(self.first.labels, len(self.sample), CLEAN) is not None
+        self._check_reading()
         self.batch_size = 2 * -(-max(subject.chunk_size, default_chunk(self.sample, host.device)) // 2)
         self._held: list[Probe] = []
         self._known_outputs: dict[int, tuple[Tensor, Tensor]] = {}
@@ -77,6 +86,7 @@ class Run(Setting):
             inputs, labels = self.adapter.split(
                 self.host.transfer(batch, loader) if self.host.transfer else batch
             )
+            self._given_as = inputs.values.dtype
             labels = labels.to(self.host.device, copy=True) if isinstance(labels, Tensor) else labels
             return standardise(inputs, self.model, self.host.device), labels
 
@@ -85,8 +95,20 @@ class Run(Setting):
             samples = Indexed(loader, read_batch, self.seed, salt)  # type: ignore[arg-type]
         else:
             count, limit = (FIRST, FIRST) if self.rehearsal else (count, STREAM_LIMIT)
+            most_batches = self.host.most_batches
+            if split != CLEAN and like_clean:
+                # Twins are read exactly as far as the clean samples.
+                limit, most_batches = self.clean.total if self.clean.cut_short else limit, None
             samples = Streamed(
-                loader, read_batch, self.seed, salt, count, self.host.ranks, self.host.device, limit
+                loader,
+                read_batch,
+                self.seed,
+                salt,
+                count,
+                self.host.ranks,
+                self.host.device,
+                limit,
+                most_batches,
             )
         if not len(samples):
             raise ValueError(
@@ -103,6 +125,33 @@ class Run(Setting):
         if reading is None and not (self.host.training and ends_in_affine_layer(outputs)):
             raise ValueError(AMBIGUOUS)
         return reading or Reading("logits", 1)
+
+    def _check_reading(self) -> None:
+        """Say where a guess was made that could be wrong without any error."""
+        subject, sample = self.subject, self.subject.sample
+        if subject.doubt:
+            self.note(subject.doubt)
+        unused = [name for name, extra in sample.extras.items() if extra.ndim == 1]
+        if unused and not self.labelled and self.adapter.unpack is None:
+            self.note(f"No labels were found in the batch. If they are among {unused}, add {UNPACK_LINE}.")
+        if self._given_as == torch.uint8 and self.adapter.forward is None:
+            try:
+                as_given = subject.outputs(sample.with_values(sample.values.byte()), exact=True)
+            except (RuntimeError, TypeError):
+                return
+            if not torch.allclose(as_given, subject.sample_outputs, rtol=1e-2, atol=1e-3, equal_nan=True):
+                raise ValueError(
+                    "The model treats uint8 inputs differently from the same values as floats, which gradients need. "
+                    "If it scales only integers, add `adapter=Adapter(forward=lambda model, x: model(x / 255))`."
+                )
+
+    def release(self) -> None:
+        """Runs and probes refer to each other, so their tensors would otherwise wait for the cycle collector."""
+        self._held.clear()
+        self._known_outputs.clear()
+        self.subject.release()
+        if isinstance(self.clean, Streamed):
+            self.clean.kept.clear()
 
     @cached_property
     def classes(self) -> list[str]:

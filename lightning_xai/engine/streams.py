@@ -37,6 +37,7 @@ class Streamed(Samples):
         ranks: Ranks,
         device: torch.device,
         limit: int = STREAM_LIMIT,
+        most_batches: int | None = None,
     ) -> None:
         self.device = device
         seed_globals(seed, "stream")
@@ -48,14 +49,19 @@ class Streamed(Samples):
         marks = ranks.gather([inputs.values.double().nan_to_num().sum().item() for inputs, _ in opening])
         stride, offset = (ranks.size, ranks.rank) if any(mark != marks[0] for mark in marks) else (1, 0)
 
+        if most_batches:
+            limit = min(
+                limit, most_batches * max(ranks.gather(sum(len(inputs) for inputs, _ in opening))) * stride
+            )
+        self.limit = max(limit, count)
+
         kept: list[tuple[int, int, Inputs, Any]] = []
         self.total = 0
         for inputs, labels in chain(opening, batches):
-            if self.total * stride >= max(limit, count):
-                self.cut_short = True
-                break
             slots = (self.total + np.arange(len(inputs))) * stride + offset
-            self.total += len(inputs)
+            # Cut at a sample, not a batch, so that twins in batches of another size still line up.
+            slots = slots[slots < self.limit]
+            self.total += len(slots)
             for row, (slot, rank) in enumerate(
                 zip(slots.tolist(), priority(slots, seed, salt).tolist(), strict=True)
             ):
@@ -65,8 +71,12 @@ class Streamed(Samples):
                     label = labels[rows].cpu() if isinstance(labels, Tensor) else labels
                     push = heapq.heappush if len(kept) < count else heapq.heapreplace
                     push(kept, (-rank, slot, inputs[rows].to(CPU), label))
+            if len(slots) < len(inputs):
+                self.cut_short = True
+                break
         if stride > 1:
             kept, self.total = list(chain(*ranks.gather(kept))), sum(ranks.gather(self.total))
+            self.cut_short = any(ranks.gather(self.cut_short))
         self.kept = sorted(kept, key=lambda sample: -sample[0])[:count]
 
     def __len__(self) -> int:

@@ -1,7 +1,7 @@
 """The model under audit, as the engine calls it."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -56,7 +56,9 @@ class Subject:
         sample: Inputs,
         precision: str | None,
         chunk_size: int | None,
+        widths: Collection[int] = (),
     ) -> None:
+        """`widths` are the numbers of outputs that the labels suggest."""
         self.model = model
         self.device = sample.values.device
         self.stored = next(
@@ -71,9 +73,9 @@ class Subject:
         self._casts: dict[torch.dtype, modes.Swap] = {}
         self._mends: list[TorchFunctionMode] = []
         self._keep_graph = self._thawed = False
-        self._find_call(adapter)
+        self._find_call(adapter, widths)
 
-    def _find_call(self, adapter: Adapter) -> None:
+    def _find_call(self, adapter: Adapter, widths: Collection[int]) -> None:
         errors = []
         for call in calling.ways_to_call(self.model, adapter, self.sample):
             self._call = call
@@ -85,7 +87,12 @@ class Subject:
                     raise
                 errors.append(error)
                 continue
-            self._pick = calling.output_reader(output, len(self.sample))
+            if calling.has_choice(output, len(self.sample)) and self.sample.values.is_floating_point():
+                # Which output feeds which shows in the graph, and a frozen model builds none by itself.
+                traced = self.sample.with_values(self.sample.values.detach().requires_grad_())
+                with torch.enable_grad(), suppress(RuntimeError):
+                    output = self._invoke(traced, self.precision.exact, modes.KeepGraph())
+            self._pick, self.doubt = calling.output_reader(output, len(self.sample), widths)
             self.sample_outputs = widen(self._pick(output)).reshape(len(self.sample), -1)
             return
         raise RuntimeError(
@@ -250,6 +257,11 @@ class Subject:
             yield
         finally:
             backend.conv.fp32_precision = before
+
+    def release(self) -> None:
+        """Drop the copies of weights."""
+        self.view = None
+        self._casts.clear()
 
     def with_weights(self, convert: Callable[[Tensor], Tensor]) -> "Subject":
         """The same model with each tensor that it uses passed through `convert`."""

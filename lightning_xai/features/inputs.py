@@ -52,6 +52,7 @@ class Inputs:
                 f"The model's input must be a batched tensor or a mapping of them, not {type(native).__name__}. "
                 "Say how to split a batch: `adapter=Adapter(unpack=lambda batch: (inputs, labels))`."
             )
+        extras = {name: value for name, value in extras.items() if value.shape[:1] == native.shape[:1]}
         layout: Layout = "as_is"
         if native.ndim == 4 and native.shape[3] in (1, 3, 4) and min(native.shape[1:3]) > 4:
             layout = "channels_last"

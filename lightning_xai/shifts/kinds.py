@@ -1,7 +1,7 @@
 """The kinds of shift. The kind says what may be compared, so no meaningless number is ever logged."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -105,12 +105,26 @@ class Transform(Computed):
     def _call(self, inputs: Inputs) -> Inputs:
         # Indexing copies, so that an in-place function cannot change the clean inputs.
         with torch.no_grad():
-            twins = Inputs.of(self.fn(inputs[torch.arange(len(inputs))].native()))
+            shifted = self._apply(inputs[torch.arange(len(inputs))])
+        twins = Inputs.of(shifted)
+        if twins.key is None:
+            twins = replace(twins, key=inputs.key, extras=inputs.extras)
         if len(twins) != len(inputs):
             raise ValueError(
                 f"A `Transform` must return one twin for each input, but gave {len(twins)} for {len(inputs)}."
             )
         return twins.to(inputs.values.device)
+
+    def _apply(self, inputs: Inputs) -> Any:
+        if inputs.key is None:
+            return self.fn(inputs.native())
+        # With dict batches, a function may be written for the dict or for its main tensor.
+        forms = [inputs.restore(inputs.values), inputs.native()]
+        first, second = reversed(forms) if inputs.is_text else forms
+        try:
+            return self.fn(first)
+        except (TypeError, AttributeError, LookupError, ValueError):
+            return self.fn(second)
 
 
 class Loaded(Shift):
