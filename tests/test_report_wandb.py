@@ -7,15 +7,20 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
+import lightning as L
 import numpy as np
 import pandas as pd
 import pytest
 import pytorch_lightning.loggers
+import torch
 import wandb
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from PIL import Image
 from report_samples import MARKUP, make_report
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
+import lightning_xai as xai
 from lightning_xai.cli.report import main
 from lightning_xai.reporting import wandb_run
 from lightning_xai.reporting.loggers import log_end, log_pass
@@ -43,6 +48,10 @@ def run_offline(folder, logger, report, stage, passes):
     report.save(saved)
     report.to_html(saved / "report.html")
     log_end([logger], report, stage=stage, step=10 * passes, count=passes, folder=saved)
+    return read_back(folder, logger)
+
+
+def read_back(folder, logger):
     files = Path(logger.experiment.dir)
     wandb.finish()
     command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", *files.parent.glob("*.wandb")]
@@ -79,6 +88,48 @@ def test_figures_and_tables_share_the_scalars_steps(runs):
     for name in ("lines", "ladder", "mean", "gallery", "worst"):
         assert [row[STEP] for row in runs.image.history if f"val_overlap/{name}._type" in row] == [10, 20, 30]
     assert list(logged(runs.image, "val_overlap/samples.path")) == [30]
+
+
+class Tiny(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
+
+    def forward(self, images):
+        return self.net(images)
+
+    def training_step(self, batch, _):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, _):
+        self.log("val_loss", self.training_step(batch, _))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def test_a_fit_and_its_resumption_log_media_at_the_steps_of_their_scalars(tmp_path, monkeypatch):
+    isolate(monkeypatch, tmp_path)
+    torch.manual_seed(0)
+    loader = DataLoader(TensorDataset(torch.rand(12, 3, 8, 8), torch.arange(12) % 3), batch_size=4)
+    shifts, steps = {"noise": xai.Corruption("gaussian_noise", 3)}, []
+    for epochs, checkpoint in ((2, None), (3, "last.ckpt")):
+        logger = WandbLogger(save_dir=tmp_path)
+        audits = [
+            xai.AttributionDrift(explainers=["saliency"], shifts=shifts),
+            xai.Calibration(shifts=shifts),
+        ]
+        trainer = L.Trainer(accelerator="cpu", max_epochs=epochs, logger=logger, callbacks=audits)
+        trainer.fit(Tiny(), loader, loader, ckpt_path=checkpoint)
+        trainer.save_checkpoint("last.ckpt")
+        run = read_back(tmp_path, logger)
+        scalars = list(logged(run, "val_loss"))
+        for key in ("drift/noise/saliency/iou", "drift/gallery.count", "calibration/reliability.path"):
+            assert list(logged(run, f"val_{key}")) == scalars
+        assert list(logged(run, "val_drift/samples.path")) == scalars[-1:]
+        steps += scalars
+    wandb.teardown()
+    assert steps == [2, 5, 8]
 
 
 def test_pictures_show_something_and_stay_in_the_run(runs):
