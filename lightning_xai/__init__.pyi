@@ -7,6 +7,7 @@ from .audits.fidelity import SurrogateFidelity as SurrogateFidelity
 from .audits.sanity import SanityChecks as SanityChecks
 from .audits.stability import SoftStability as SoftStability
 from .audits.stats import AttributionStats as AttributionStats
+from .audits.warning import EarlyWarning as EarlyWarning
 from .checks import NotApplicable as NotApplicable
 from .data.cifar10 import CIFAR10DataModule as CIFAR10DataModule
 from .data.digits import DigitsDataModule as DigitsDataModule
@@ -14,6 +15,8 @@ from .data.folders import ImageFolderDataModule as ImageFolderDataModule
 from .data.table import CSVDataModule as CSVDataModule
 from .engine.adapter import Adapter as Adapter
 from .engine.certificates import Certificate as Certificate
+from .engine.detector import Detector as Detector
+from .engine.detector import Verdict as Verdict
 from .engine.evaluate import evaluate as evaluate
 from .engine.functions import certify as certify
 from .engine.functions import explain as explain

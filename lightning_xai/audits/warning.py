@@ -1,0 +1,190 @@
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_xai import checks
+from lightning_xai.audits import warning_report
+from lightning_xai.audits.base import Audit, stat
+from lightning_xai.engine.detector import Detector, fingerprint, input_shape
+from lightning_xai.engine.probe import Probe
+from lightning_xai.engine.rows import Rows
+from lightning_xai.engine.run import Run
+from lightning_xai.engine.signature import Channels, choose_readers, views
+from lightning_xai.engine.summary import Summary
+from lightning_xai.metrics import intervals
+from lightning_xai.metrics.intervals import Estimate
+from lightning_xai.metrics.scorer import SCORE, Scorer
+from lightning_xai.reporting.shapes import CLEAN, Shape
+
+# The detector is fitted on a third of the clean samples and its threshold set on another, up to this many each.
+MAX_PART = 2000
+MIN_PART = 2
+RIVALS = ("msp", "energy", "activations", "input")
+
+
+class EarlyWarning(Audit):
+    """Flags samples, and whole splits, that are unlike the clean data. It needs no label and no clean twin.
+
+    A third of the clean samples is reported on, a second fits the detector, and the last sets its threshold.
+    After a run, `detector` holds the `Detector`, which judges new batches and can be saved.
+
+    Args:
+        false_alarm_rate: The share of clean samples that may be flagged, and of clean splits that may alarm.
+        save_to: A file to which each pass writes the detector.
+    """
+
+    prefix = "warning"
+    title = "Early warning"
+    guide = (
+        "With no label and no clean twin, can shifted samples, and the model's failures on them, be spotted?"
+    )
+    default_samples = 1500
+
+    def __init__(
+        self, false_alarm_rate: float = 0.05, save_to: str | Path | None = None, **common: Any
+    ) -> None:
+        super().__init__(**common)
+        self.false_alarm_rate = checks.between("false_alarm_rate", false_alarm_rate, 0.001, 0.5)
+        self.save_to = None if save_to is None else Path(save_to).expanduser()
+        if self.save_to is not None and self.save_to.is_dir():
+            raise ValueError(
+                f"`save_to` names a file, such as {self.save_to / 'detector.safetensors'}, not a folder."
+            )
+        self._detector: Detector | None = None
+        self._readers: dict[str, Channels] = {}
+        self._used = range(0)  # The positions of the clean samples that the detector has seen.
+
+    @property
+    def detector(self) -> Detector:
+        """The detector of the latest pass."""
+        if self._detector is None:
+            raise RuntimeError(
+                "No detector has been fitted in this process. Run the audit on enough clean samples first. With "
+                "spawned ranks, set `save_to=path` and read it with `Detector.load(path)`."
+            )
+        return self._detector
+
+    @property
+    def headline(self) -> Mapping[str, str]:
+        return {
+            "flagged": "The share of samples flagged; on clean data it should be near the false-alarm rate.",
+            "auroc": "How well the score tells shifted samples from clean ones; 0.5 is chance.",
+            "auroc_msp": "The same for the model's own confidence, which costs nothing.",
+            "p_value": "A test of the whole split against clean data; at or below the false-alarm rate it is an alarm.",
+        }
+
+    def settings(self) -> dict[str, Any]:
+        layers = {role: [tap.name for tap in reader.taps] for role, reader in self._readers.items()}
+        return {"false_alarm_rate": self.false_alarm_rate, "layers": layers}
+
+    def prepare(self, run: Run) -> None:
+        self._readers = choose_readers(run.subject)
+        if not self._readers:
+            run.note(
+                "Early warning found no hidden layer with a gradient, so it reads only inputs and outputs."
+            )
+
+    def rehearse(self, probe: Probe) -> None:
+        views(probe, self._readers)
+
+    def fit(self, run: Run, count: int) -> None:
+        # They share other audits' backward passes. In `active` they would also be run on twins that are not scored.
+        run.readers += [(reader, count) for reader in self._readers.values()]
+        count = min(count, len(run.clean))
+        part = min(count // 3, MAX_PART)
+        # The reported samples come first, where the audits that take fewer samples have their gradients already.
+        start = min(count - 2 * part, MAX_PART)
+        self._used, self._detector = range(start, start + 2 * part), None
+        rows = run.read_ahead(
+            lambda probe: {f"_view/{name}": view for name, view in views(probe, self._readers).items()},
+            self._used.stop,
+        )
+        fitted, held_out = (_part(rows, first, part) for first in (start, start + part))
+        if min(len(fitted["input"]), len(held_out["input"])) < MIN_PART:
+            run.note(f"Early warning needs at least {3 * MIN_PART} finite clean samples.")
+            return
+        scorer = Scorer.fit(fitted, held_out)
+        if 1 / (scorer.held_out + 1) > self.false_alarm_rate:
+            run.note(
+                f"Early warning can flag no single sample at a false-alarm rate of {self.false_alarm_rate:g} from "
+                f"{count} clean samples. It needs at least {3 * math.ceil(1 / self.false_alarm_rate - 1)}."
+            )
+        forward = run.adapter.forward
+        self._detector = Detector(
+            self.false_alarm_rate,
+            fingerprint(run.model),
+            input_shape(run.sample),
+            run.subject.reading.kind,
+            forward if isinstance(forward, str) else forward is not None,
+            self._readers,
+            scorer,
+        )
+        if self.save_to is not None and run.host.ranks.rank == 0:
+            self._detector.save(self.save_to)
+
+    def observe(self, probe: Probe) -> Mapping[str, Tensor]:
+        if self._detector is None:
+            return {}
+        unseen = torch.ones(len(probe), dtype=torch.bool)
+        if probe.shift is None or probe.paired:
+            unseen = torch.from_numpy(
+                (probe.position < self._used.start) | (probe.position >= self._used.stop)
+            )
+        scorer = self._detector.scorer
+        sketch = scorer.state["clean.sketch"]
+        sketch = sketch.new_zeros(len(probe), sketch.shape[1])
+        if not unseen.any():
+            return {"_sketch": sketch}
+        end = int(unseen.nonzero()[-1]) + 1
+        scores, sketch[:end] = scorer.score(views(probe.head(end), self._readers))
+        scores["flagged"] = (scorer.p_values(scores[SCORE]) <= self.false_alarm_rate).double()
+        columns = {"_sketch": sketch}
+        for name, values in scores.items():
+            padded = torch.cat([values, values.new_zeros(len(probe) - end)])
+            columns[f"_{name}" if name in RIVALS else name] = padded.masked_fill(~unseen, torch.nan)
+        return columns
+
+    def summarise(self, summary: Summary) -> Iterable[Shape]:
+        if self._detector is None or SCORE not in summary.rows[CLEAN]:
+            return
+        clean = _scored(summary.rows[CLEAN])
+        for split, rows in summary.rows.items():
+            if SCORE in rows and len((rows := _scored(rows))[SCORE]):
+                yield from self._stats(split, rows, clean)
+
+    def _stats(self, split: str, rows: Rows, clean: Rows) -> Iterable[Shape]:
+        scorer, failed = self.detector.scorer, rows["_correct"] == 0
+        p_value = scorer.shift_p_value(torch.from_numpy(rows["_sketch"]))
+        yield from stat(split, "p_value", Estimate(p_value, None, None, len(failed)))
+        yield from stat(split, "flagged", intervals.share(rows["flagged"]))
+        yield from stat(split, "flagged_correct", intervals.share(rows["flagged"][rows["_correct"] == 1]))
+        for name in (SCORE, *RIVALS):
+            column, suffix = (name, "") if name == SCORE else (f"_{name}", f"_{name}")
+            if column not in rows:
+                continue
+            if split != CLEAN:
+                yield from stat(split, f"auroc{suffix}", intervals.auroc(clean[column], rows[column]))
+            flagged = scorer.p_values(torch.from_numpy(rows[column]), name).numpy() <= self.false_alarm_rate
+            yield from stat(split, f"caught{suffix}", intervals.share(flagged[failed]))
+
+    def describe(self, summary: Summary) -> Iterable[Shape]:
+        return warning_report.describe(summary, self.false_alarm_rate)
+
+
+def _part(rows: Rows, first: int, count: int) -> dict[str, Tensor]:
+    chosen = rows["_finite"] & (rows["_position"] >= first) & (rows["_position"] < first + count)
+    return {
+        name.removeprefix("_view/"): torch.from_numpy(column[chosen])
+        for name, column in rows.items()
+        if name.startswith("_view/")
+    }
+
+
+def _scored(rows: Rows) -> Rows:
+    kept = np.isfinite(rows[SCORE])
+    return {name: column[kept] for name, column in rows.items()}
