@@ -155,7 +155,8 @@ def test_a_checkpoint_brings_its_model_class_names_and_image_size(monkeypatch):
     write_folders("2024/test", names[2:4], count=3)
     common = f"--config image_folders {QUICK} {NO_LOGGER} --trainer.callbacks [Calibration] --run_name mine"
     run(
-        f"fit {common} --data.root photos --data.image_size 16 --model.name test_resnet --model.pretrained false"
+        f"fit {common} --data.root photos --data.image_size 16 "
+        "--model.name test_resnet --model.pretrained false"
     )
     path = only("runs/mine/checkpoints/*.ckpt")
     assert xai.TimmClassifier.load_from_checkpoint(path).classes == names

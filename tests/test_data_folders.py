@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from lightning_xai.data.digits import DigitsDataModule
 from lightning_xai.data.folders import ImageFolderDataModule
 from lightning_xai.data.image_files import find_images, read_image
 from lightning_xai.models.convnet import ConvNet
@@ -120,6 +121,18 @@ def test_a_published_head_is_matched_by_name_or_refused(pretrained):
     mapped = ImageFolderDataModule("with crane", class_map={"crane": 517, "tench": "goldfish"})
     mapped.match(pretrained)
     assert labelled(mapped.dataset("test")) == {"crane": 517, "tench": 1}
+
+
+def test_a_published_head_is_not_scored_on_other_numbered_classes(pretrained):
+    with pytest.raises(ValueError, match="1000 outputs and the data 7 classes"):
+        trainer().test(pretrained, DigitsDataModule())
+
+
+def test_a_class_may_be_called_train():
+    write_folders("vehicles", ["bus", "train"])
+    data = ImageFolderDataModule("vehicles")
+    data.setup()
+    assert labelled(data.dataset("val")) == {"bus": 0, "train": 1}
 
 
 def test_outputs_of_unknown_order_are_refused():

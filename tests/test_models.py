@@ -4,7 +4,7 @@ import lightning as L
 import pytest
 import timm
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from safetensors.torch import save_file
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
@@ -128,6 +128,12 @@ def test_reload_check_passes_an_earlier_best_checkpoint(precision):
         ConvNet(width=2), loader(), loader()
     )
     assert "epoch=0" in check.verified
+
+
+def test_reload_check_allows_for_weight_averaging():
+    check = ReloadCheck()
+    trainer(max_epochs=2, callbacks=[check, EMAWeightAveraging()]).fit(ConvNet(width=2), loader(), loader())
+    assert "epoch=1" in check.verified
 
 
 def test_reload_check_leaves_training_alone():

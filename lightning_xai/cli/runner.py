@@ -170,7 +170,7 @@ class Runner(LightningCLI):
             self.trainer.test(self.model, datamodule=self.datamodule, ckpt_path=saved or None, verbose=False)
         elif self.audits and self.trainer.enable_validation:
             # A run that stopped between audits must not end with a report on earlier weights.
-            report = self.audits[0].report
+            report, _ = self._latest()
             if report is None or report.about["step"] < self.trainer.global_step:
                 self.trainer.validate(self.model, datamodule=self.datamodule, verbose=False)
         self._finish()
@@ -181,14 +181,20 @@ class Runner(LightningCLI):
     def after_test(self) -> None:
         self._finish()
 
+    def _latest(self) -> tuple[Report | None, Path | None]:
+        """The newest report and its page."""
+        if not self.audits:
+            return None, None
+        report, root = self.audits[0].report, self.audits[0].report_dir or self.folder
+        page = max(root.glob("xai/*/report.html"), key=os.path.getmtime, default=None)
+        if report is None and page:  # Spawned ranks, and a run that was finished already, leave it on disk.
+            report = Report.load(page.parent)
+        return report, page
+
     @rank_zero_only
     def _finish(self) -> None:
-        lines = [f"Run folder: {self.folder}"]
-        report = self.audits[0].report if self.audits else None
-        root = self.audits[0].report_dir if self.audits else None
-        if root and (pages := sorted(root.glob("xai/*/report.html"), key=os.path.getmtime)):
-            lines.append(f"Report: {pages[-1]}")
-            report = report or Report.load(pages[-1].parent)  # Spawned ranks leave theirs on disk only.
+        report, page = self._latest()
+        lines = [f"Run folder: {self.folder}", *([f"Report: {page}"] if page else [])]
         if run := wandb.run:
             if run.offline:
                 lines.append(

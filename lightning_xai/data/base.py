@@ -32,8 +32,8 @@ class ShiftDataModule(LightningDataModule):
         trained = state_dict["holdout"]
         if trained.get("source") == self.holdout.get("source") and trained != self.holdout:
             rank_zero_warn(
-                f"The checkpoint was trained with {trained}, but the data is now divided with {self.holdout}. "
-                "Held-out scores may include training samples: give the data the settings of the training run."
+                f"The checkpoint was trained with {trained}, but the data now has {self.holdout}. Held-out "
+                "scores may include training samples: give the data the settings of the training run."
             )
 
     def dataset(self, split: str) -> Dataset:

@@ -80,6 +80,8 @@ class ImageFolderDataModule(ShiftDataModule):
     def _find_clean(self) -> dict[str, list[File]]:
         folders = {SPLITS.get(path.name.lower()): path for path in self.root.glob("*") if path.is_dir()}
         splits = {split: find_images(folder) for split, folder in folders.items() if split}
+        if None in folders and all(not files[0].folder for files in splits.values()):
+            splits = {}  # Classes such as bus, car and train.
         for files in (splits := splits or {"train": find_images(self.root)}).values():
             if loose := [file.path for file in files if not file.folder]:
                 raise ValueError(f"{loose[0]} is in no class folder. Give each class a folder of its own.")

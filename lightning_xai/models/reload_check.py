@@ -59,7 +59,9 @@ class ReloadCheck(Callback):
         with torch.random.fork_rng(devices=[]):
             twin = type(pl_module).load_from_checkpoint(path, map_location="cpu", weights_only=True)
         # Loaded again after the cast, or float64 weights would have passed through float32.
-        twin.to(pl_module.device, pl_module.dtype).load_state_dict(saved["state_dict"])
+        # Weight averaging moves the weights that were being trained to a key of their own.
+        weights = saved.get("current_model_state", saved["state_dict"])
+        twin.to(pl_module.device, pl_module.dtype).load_state_dict(weights)
         outputs = self._outputs(twin, self._inputs)
         if not torch.allclose(outputs, self._expected[step], rtol=0, atol=0, equal_nan=True):
             raise RuntimeError(

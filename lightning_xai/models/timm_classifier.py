@@ -86,8 +86,17 @@ class TimmClassifier(Classifier):
         self.net.to(self.device, self.dtype)
         self.classes, self.untrained, self._published_head = list(classes), True, False
 
-    def on_fit_start(self) -> None:
-        self._published_head = False
+    def setup(self, stage: str) -> None:
+        names = getattr(getattr(self.trainer, "datamodule", None), "classes", None)
+        if names and len(names) != self.net.num_classes and not self.classes:
+            if stage == "fit":
+                self.learn_classes([str(name) for name in names])
+            elif self._published_head:
+                raise ValueError(
+                    f"The published head has {self.net.num_classes} outputs and the data {len(names)} "
+                    "classes, so its labels mean something else. `fit` the model on the data first."
+                )
+        self._published_head &= stage != "fit"
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
