@@ -148,7 +148,8 @@ def predicted_classes(summary: Summary) -> Shape:
     return Grid(
         "predicted_classes",
         "Predicted classes",
-        "The share of each split that is given each class. A shift that piles up on a few classes shows a bias.",
+        "The share of each split that is given each class. "
+        "A shift that piles up on a few classes shows a bias.",
         [[float(share[number]) for share in shares.values()] for number in shown],
         rows=[names[number] for number in shown],
         columns=list(shares),
@@ -161,13 +162,17 @@ def _findings(summary: Summary) -> Iterable[Finding]:
         worst = min(fallen, key=lambda s: s.value)
         yield Finding(
             "warning",
-            f"Accuracy falls on {listed(s.split for s in fallen)}: from {told(accuracy, '.1%')} on clean data to "
+            f"Accuracy falls on {listed(s.split for s in fallen)}: "
+            f"from {told(accuracy, '.1%')} on clean data to "
             f"{told(worst, '.1%')} on {worst.split}.",
         )
     error, floor = summary.get(CLEAN, "ece"), summary.get(CLEAN, "ece_if_calibrated")
     confidence = summary.get(CLEAN, "confidence")
     if error and floor and accuracy and confidence:
-        numbers = f"ECE {told(error, '.3f')}, where a calibrated model would read {floor.value:.3f} from {error.n:,} samples"
+        numbers = (
+            f"ECE {told(error, '.3f')}, where a calibrated model would read {floor.value:.3f} from "
+            f"{error.n:,} samples"
+        )
         if error.value > (floor.high or 0):
             side = "overconfident" if confidence.value > accuracy.value else "underconfident"
             yield Finding("note", f"On {place(CLEAN)} the model is {side}: {numbers}.")
@@ -178,12 +183,14 @@ def _findings(summary: Summary) -> Iterable[Finding]:
         worst = max(worse, key=lambda s: s.value)
         yield Finding(
             "warning",
-            f"Calibration worsens on {listed(s.split for s in worse)}: ECE reaches {told(worst, '.3f')} on {worst.split}.",
+            f"Calibration worsens on {listed(s.split for s in worse)}: "
+            f"ECE reaches {told(worst, '.3f')} on {worst.split}.",
         )
     if sure := [s for s in summary.across("confidence") if s.split in novel and above(s, 0.5)]:
         worst = max(sure, key=lambda s: s.value)
         yield Finding(
             "warning",
-            f"The model stays confident on classes that it has never seen ({listed(s.split for s in sure)}), where "
+            f"The model stays confident on classes that it has never seen ({listed(s.split for s in sure)}), "
+            "where "
             f"every prediction is wrong: {told(worst, '.0%')} on {worst.split}.",
         )

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
+from lightning_xai.audits import causes
 from lightning_xai.audits.figures import above, below, dots, listed, place, told
 from lightning_xai.audits.views import sample_facts, sample_views
 from lightning_xai.engine.ladder import FLOOR
@@ -39,6 +40,9 @@ def offer_examples(
         }
         facts = {name: value for name, value in facts.items() if value == value}
         tags = ["degenerate map"] if any(scores[f"{name}/degenerate"][row] for name in maps) else []
+        if group == "worst" and probe.inputs.is_image:
+            for name, own in maps.items():
+                tags += causes.tags(name, own[row], probe.inputs.values[row])
         if "_held" in scores and not scores["_held"][row]:
             tags.append("prediction flipped")
         return Example(group, probe.split, int(probe.index[row]), float(ranks[row]), views, facts, tags)
@@ -86,7 +90,10 @@ def describe(summary: Summary, explainers: list[str], fraction: float) -> Iterab
             )
         if unpaired := dots("shifted", summary.across("unpaired_iou", name, clean=False)):
             unpaired = dots("control", [control] if control else [], control=True) + unpaired
-            caption = "Unrelated samples always overlap little. Only a gap from the control says anything about shift."
+            caption = (
+                "Unrelated samples always overlap little. "
+                "Only a gap from the control says anything about shift."
+            )
             yield Curve(
                 "unpaired",
                 "Overlap with unrelated clean maps",
@@ -115,6 +122,11 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
             yield Finding(
                 "warning", f"Under {listed(moved)}, most of the {top} in {name} maps change ({numbers})."
             )
+        elif control and above(control, 1 / 3) and not above(worst, control):
+            yield Finding(
+                "note",
+                f"The {name} maps of twins are no more alike than those of unrelated samples ({numbers}).",
+            )
         elif all(above(stat, 1 / 3) for stat in paired):
             yield Finding(
                 "ok", f"Most of the {top} in {name} maps survive every paired shift (lowest {numbers})."
@@ -123,19 +135,21 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
             yield Finding(
                 "note", f"About half of the {top} in {name} maps survive the hardest shift ({numbers})."
             )
-    if control and (unpaired := summary.across("unpaired_iou", name, clean=False)):
-        if differing := [stat for stat in unpaired if above(stat, control) or below(stat, control)]:
-            furthest = max(differing, key=lambda stat: abs(stat.value - control.value))
-            yield Finding(
-                "note",
-                f"On {listed(stat.split for stat in differing)}, {name} maps overlap with clean ones differently than "
-                f"clean ones do with each other: {told(furthest)} on {furthest.split} against {told(control)}.",
-            )
+    unpaired = summary.across("unpaired_iou", name, clean=False)
+    if control and (differing := [s for s in unpaired if above(s, control) or below(s, control)]):
+        furthest = max(differing, key=lambda stat: abs(stat.value - control.value))
+        yield Finding(
+            "note",
+            f"On {listed(stat.split for stat in differing)}, "
+            f"{name} maps overlap with clean ones differently than "
+            f"clean ones do with each other: {told(furthest)} on {furthest.split} against {told(control)}.",
+        )
     if lost := [stat for stat in summary.across("degenerate", name) if stat.value > 0.05 * stat.n]:
         worst = max(lost, key=lambda stat: stat.value / stat.n)
         yield Finding(
             "warning",
-            f"On {place(worst.split)}, {worst.value:.0f} of {worst.n} samples were left out because a {name} map was "
+            f"On {place(worst.split)}, {worst.value:.0f} of {worst.n} samples were left out because a {name} "
+            "map was "
             "constant or not finite.",
         )
 
@@ -156,7 +170,10 @@ def column_shares(summary: Summary, name: str) -> Iterable[Shape]:
     values: list[list[float | None]] = [
         [float(share[column]) for share in shares.values()] for column in shown
     ]
-    caption = "Each column's mean share of the attribution. A row that changes is a column on which the model leans differently."
+    caption = (
+        "Each column's mean share of the attribution. "
+        "A row that changes is a column on which the model leans differently."
+    )
     names = [features.names[column] for column in shown]
     yield Grid("columns", "Attribution by column", caption, values, names, list(shares), name, name)
     changes = [(abs(s[c] - shares[CLEAN][c]), split, c) for split, s in shares.items() for c in range(len(s))]
@@ -166,6 +183,7 @@ def column_shares(summary: Summary, name: str) -> Iterable[Shape]:
     if change > max(0.05, 4 * np.sqrt(here.var() / len(here) + there.var() / len(there))):
         yield Finding(
             "note",
-            f"The column {features.names[column]} carries {there.mean():.0%} of the {name} attribution on {split}, "
+            f"The column {features.names[column]} carries {there.mean():.0%} of the {name} attribution on "
+            f"{split}, "
             f"against {here.mean():.0%} on clean data.",
         )

@@ -34,7 +34,8 @@ class Faithfulness(ExplainerAudit):
     prefix = "faithfulness"
     title = "Faithfulness"
     guide = (
-        "Take features away, or put them back, in the order that an explanation ranks them. Does the model's answer "
+        "Take features away, or put them back, in the order that an explanation ranks them. "
+        "Does the model's answer "
         "move faster than in a random order?"
     )
     default_samples = 48

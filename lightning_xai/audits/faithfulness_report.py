@@ -66,12 +66,14 @@ def _findings(summary: Summary, name: str) -> Iterable[Finding]:
     else:
         yield Finding(
             "note",
-            f"{opening} no better than a random order, as far as {clean.n} samples show (gain {told(clean)}).",
+            f"{opening} no better than a random order, "
+            f"as far as {clean.n} samples show (gain {told(clean)}).",
         )
     if fallen := [stat for stat in shifted if below(stat, clean)]:
         worst = min(fallen, key=lambda stat: stat.value)
         yield Finding(
             "warning",
-            f"On {listed(stat.split for stat in fallen)}, {name} is less faithful: its gain over a random order "
+            f"On {listed(stat.split for stat in fallen)}, {name} is less faithful: "
+            "its gain over a random order "
             f"falls from {told(clean)} to {told(worst)} on {worst.split}.",
         )

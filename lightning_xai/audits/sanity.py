@@ -17,14 +17,13 @@ from lightning_xai.metrics import intervals
 from lightning_xai.reporting.shapes import CLEAN, Failed, Finding, Grid, Shape, Stat
 from lightning_xai.shifts.kinds import Shift
 
-# A sound explainer may miss a check on this share of samples, and is then failed with at most this chance.
-TOLERATED = 0.25
+# The highest chance with which an explainer that misses a check as often as is tolerated is failed.
 FALSE_FAILURES = 0.01
 
 
-def fails(missed: int, judged: int) -> bool:
+def fails(missed: int, judged: int, tolerated: float) -> bool:
     """Whether most samples miss a check, and more than bad luck would explain."""
-    return 2 * missed > judged and stats.binom.sf(missed - 1, judged, TOLERATED) < FALSE_FAILURES
+    return 2 * missed > judged and stats.binom.sf(missed - 1, judged, tolerated) < FALSE_FAILURES
 
 
 class SanityChecks(ExplainerAudit):
@@ -36,7 +35,10 @@ class SanityChecks(ExplainerAudit):
 
     prefix = "sanity"
     title = "Sanity checks"
-    guide = "Does each explainer do what its method promises on this model? If not, its other numbers mean little."
+    guide = (
+        "Does each explainer do what its method promises on this model? If not, "
+        "its other numbers mean little."
+    )
     default_samples = 32
 
     @property
@@ -57,7 +59,9 @@ class SanityChecks(ExplainerAudit):
             for check in _checks(explainer):
                 column = f"{explainer.name}/{check.name}"
                 scores[column] = met = _met(check, probe, explainer)
-                reference = stock(explainer) if check.needs_training and bool((met == 0).any()) else None
+                reference = (
+                    stock(probe, explainer) if check.needs_training and bool((met == 0).any()) else None
+                )
                 if reference is not None:
                     theirs = met if reference.key == explainer.key else _met(check, probe, reference)
                     scores[f"_{column}/excused"] = ((met == 0) & (theirs == 0)).float()
@@ -73,9 +77,9 @@ class SanityChecks(ExplainerAudit):
                 yield from stat(CLEAN, column, intervals.share(met))
                 missed, judged = int((met == 0).sum()), int(np.isfinite(met).sum())
                 excused = int(np.nansum(rows.get(f"_{column}/excused", 0) * (met == 0))) if untrained else 0
-                if fails(missed - excused, judged - excused):
+                if fails(missed - excused, judged - excused, check.tolerated):
                     faults.append(f"{check.fault} ({missed} of {judged} samples)")
-                elif fails(judged, judged) and 2 * missed <= judged:
+                elif fails(judged, judged, check.tolerated) and 2 * missed <= judged:
                     passed.append(check.name)
                 else:
                     unsettled.append(check.name)
@@ -87,12 +91,15 @@ class SanityChecks(ExplainerAudit):
         cells = {check.name: [summary.get(CLEAN, check.name, name) for name in names] for check in CHECKS}
         shown = {check: [s.value if s else None for s in row] for check, row in cells.items() if any(row)}
         if shown:
-            caption = "The share of samples that meet each check. An explainer fails where it is clearly under half."
+            caption = (
+                "The share of samples that meet each check. "
+                "An explainer fails where it is clearly under half."
+            )
             yield Grid("checks", "Checks met", caption, list(shown.values()), list(shown), names)
 
 
 def _checks(explainer: Explainer) -> list[Check]:
-    return [check for check in CHECKS if isinstance(explainer, check.method)]
+    return [check for check in CHECKS if check.applies(explainer)]
 
 
 def _met(check: Check, probe: Probe, explainer: Explainer) -> Tensor:
@@ -123,7 +130,8 @@ def _verdict(name: str, faults: list[str], passed: list[str], unsettled: list[st
     elif unsettled:
         yield Finding(
             "note",
-            f"No sanity check failed for {name}, but these need more samples, or a trained model and its labels: "
+            f"No sanity check failed for {name}, but these need more samples, "
+            "or a trained model and its labels: "
             f"{', '.join(unsettled)}.",
         )
     else:

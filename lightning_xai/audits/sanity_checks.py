@@ -1,6 +1,7 @@
 """What each method promises, measured on the explainer's own maps. NaN means that a sample cannot tell."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.audits.sanity_weights import weight_change
+from lightning_xai.checks import NotApplicable
 from lightning_xai.engine.probe import Probe
 from lightning_xai.explainers.attention import Attention
 from lightning_xai.explainers.base import Explainer
@@ -19,10 +21,12 @@ from lightning_xai.explainers.trace import Trace
 from lightning_xai.features.inputs import Inputs
 from lightning_xai.metrics import overlap
 
-# Relative to the input's length. Long steps cross kinks and short ones drown in rounding, so several are tried.
+# Relative to the input's length. Long steps cross kinks and short ones drown in rounding.
 STEP_LENGTHS = (1e-2, 1e-3, 1e-4, 1e-5)
 HOT_SHARE = 0.25
 RANDOM_REGIONS = 4
+# A contrast below this share of a map's level is too near to rounding to judge errors by.
+FAINTEST = 1e-3
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,15 @@ class Check:
     fault: str
     # Whether a sound explainer may miss it on a model that has learnt nothing.
     needs_training: bool = False
+    # The share of samples on which a sound explainer may miss it.
+    tolerated: float = 0.25
+    # Whether the built-in class meets it by definition.
+    subclasses_only: bool = False
+
+    def applies(self, explainer: Explainer) -> bool:
+        return isinstance(explainer, self.method) and not (
+            self.subclasses_only and type(explainer) is self.method
+        )
 
 
 def _score(probe: Probe, inputs: Inputs) -> Tensor:
@@ -63,7 +76,7 @@ def varies(probe: Probe, explainer: Explainer) -> Tensor:
 
 
 def step_rise(probe: Probe, explainer: Saliency) -> Tensor:
-    """The score's rise for a small step along the map, signed as the gradient is, as a share of the steepest rise."""
+    """The score's rise for a small step along the map, given the gradient's signs, over the steepest rise."""
     gradient, own = probe.attribution(Gradient()), probe.attribution(explainer)
     direction = (own if own.ndim == gradient.ndim else own[..., None]).double() * gradient.sign()
     leaf, shape = probe.subject.leaf(probe.inputs), (-1, *[1] * (gradient.ndim - 1))
@@ -82,7 +95,7 @@ def step_rise(probe: Probe, explainer: Saliency) -> Tensor:
 
 
 def completeness(probe: Probe, explainer: IntegratedGradients) -> Tensor:
-    """1 less the gap between the attributions' sum and the score's change from the baseline, relative to it."""
+    """1 less the relative gap between the attributions' sum and the score's change from the baseline."""
     own = probe.attribution(explainer).reshape(len(probe), -1).double()
     start = probe.subject.with_leaf(probe.inputs, explainer.start(probe))
     change = _score(probe, probe.inputs) - _score(probe, start)
@@ -109,6 +122,13 @@ def masking_cost(probe: Probe, explainer: GradCAM) -> Tensor:
     return (elsewhere - without(hot)).masked_fill(~ranked.usable, torch.nan)
 
 
+def follows_layer(probe: Probe, explainer: GradCAM) -> Tensor:
+    """The correlation with plain Grad-CAM on the same layer. Other weightings of its channels stay close."""
+    own, plain = (probe.attribution(one).sum(1).flatten(1) for one in (explainer, GradCAM(explainer.layer)))
+    valid = torch.ones_like(own, dtype=torch.bool)
+    return overlap.compare(overlap.rank(own, valid, 1), overlap.rank(plain, valid, 1))["pearson"]
+
+
 def _replayed(probe: Probe) -> tuple[Tensor, ...]:
     """With each attention layer computed from its captured weights: the error of their row sums, the outputs,
     and their roll-out."""
@@ -128,22 +148,21 @@ def _replayed(probe: Probe) -> tuple[Tensor, ...]:
     return probe.remember("replayed", compute)
 
 
-def _agreement(seen: Tensor, expected: Tensor) -> Tensor:
-    return 1 - _length(seen - expected) / _length(expected)
-
-
 def row_sums(probe: Probe, explainer: AttentionRollout) -> Tensor:
     return 1 - _replayed(probe)[0]
 
 
 def replay(probe: Probe, explainer: AttentionRollout) -> Tensor:
     with probe.subject.without_tf32():
-        return _agreement(_replayed(probe)[1], probe.subject.outputs(probe.inputs, exact=True))
+        expected = probe.subject.outputs(probe.inputs, exact=True)
+    return 1 - _length(_replayed(probe)[1] - expected) / _length(expected)
 
 
 def follows_attention(probe: Probe, explainer: AttentionRollout) -> Tensor:
-    pool = probe.features.pool
-    return _agreement(pool(probe.attribution(explainer)), pool(_replayed(probe)[2]))
+    """1 less the map's error, relative to the roll-out's contrast, which may be faint."""
+    own, expected = map(probe.features.pool, (probe.attribution(explainer), _replayed(probe)[2]))
+    contrast = _length(expected - expected.mean(1, keepdim=True))
+    return 1 - _length(own - expected) / contrast.maximum(FAINTEST * _length(expected))
 
 
 CHECKS = (
@@ -170,7 +189,10 @@ CHECKS = (
         0,
         "masking its hottest region costs less than masking a random one",
         needs_training=True,
+        # On a transformer, sound Grad-CAM wins by little, so only doing worse than chance is a failure.
+        tolerated=0.5,
     ),
+    Check("layer", GradCAM, follows_layer, 0.5, "its map does not follow its layer", subclasses_only=True),
     Check(
         "row_sums", AttentionRollout, row_sums, 0.999, "the rows of the captured attention do not sum to 1"
     ),
@@ -178,7 +200,7 @@ CHECKS = (
         "replay", AttentionRollout, replay, 0.99, "the captured attention does not give the model's output"
     ),
     Check(
-        "rollout", AttentionRollout, follows_attention, 0.99, "its map is not the roll-out of the attention"
+        "rollout", AttentionRollout, follows_attention, 0.95, "its map is not the roll-out of the attention"
     ),
     Check(
         "randomisation", Explainer, weight_change, 0.1, "its map stays the same when the weights are random"
@@ -186,10 +208,15 @@ CHECKS = (
 )
 
 
-def stock(explainer: Explainer) -> Explainer | None:
-    """The built-in method that this explainer is a kind of, at its own default accuracy."""
+def stock(probe: Probe, explainer: Explainer) -> Explainer | None:
+    """The built-in method that this explainer is a kind of, at its default accuracy; for others, saliency."""
     if isinstance(explainer, GradCAM):
         return GradCAM(explainer.layer)
     if isinstance(explainer, IntegratedGradients):
         return IntegratedGradients(baseline=explainer.baseline)
-    return next((kind() for kind in (Saliency, AttentionRollout) if isinstance(explainer, kind)), None)
+    if isinstance(explainer, AttentionRollout):
+        return AttentionRollout()
+    with suppress(NotApplicable):
+        probe.subject.need_gradients()
+        return Saliency()
+    return None

@@ -37,14 +37,19 @@ class AttributionStats(ExplainerAudit):
 
     prefix = "stats"
     title = "Map statistics"
-    guide = "Where do the maps put their weight, and does that change under shift? It needs no twins and no labels."
+    guide = (
+        "Where do the maps put their weight, and does that change under shift? "
+        "It needs no twins and no labels."
+    )
     default_samples = 256
 
     @property
     def headline(self) -> Mapping[str, str]:
         return {
             "sparsity": "How few features hold the attribution; 0 is an even map and 1 a single feature.",
-            "border_share": "The share of a map on the outer eighth of each side; an even map has about 0.44.",
+            "border_share": (
+                "The share of a map on the outer eighth of each side; an even map has about 0.44."
+            ),
             "p_value": "Small where any statistic of the maps differs from clean data.",
         }
 
@@ -88,10 +93,12 @@ class AttributionStats(ExplainerAudit):
                 yield from count(split, f"{name}/degenerate", rows[f"{name}/degenerate"] != 0)
                 if split != CLEAN:
                     paired = summary.shifts[split].paired
-                    tests = [_p(summary.rows[CLEAN], rows, column, paired) for column in columns]
+                    tested = [*columns, f"{name}/degenerate"]
+                    tests = [_p(summary.rows[CLEAN], rows, column, paired) for column in tested]
                     if known := [p for p in tests if p is not None]:
-                        used = int((rows[f"{name}/degenerate"] == 0).sum())
-                        yield Stat(split, name, "p_value", differences.any_p(known), n=used)
+                        yield Stat(
+                            split, name, "p_value", differences.any_p(known), n=int(rows["_finite"].sum())
+                        )
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
         return stats_report.describe(summary, [explainer.name for explainer in self.active], list(RANGES))

@@ -81,16 +81,20 @@ def _differences(summary: Summary, name: str, measures: list[str]) -> Iterable[F
         return
     changes = []
     for split in differing:
-        for measure in measures:
-            before, after = summary.get(CLEAN, measure, name), summary.get(split, measure, name)
-            if before and after:
-                spread = _finite(summary.rows[CLEAN][f"{name}/{measure}"]).std()
-                size = abs(after.value - before.value) / (spread or abs(before.value) or 1)
-                changes.append((size, split, measure, before.value, after.value))
+        for measure in [*measures, "degenerate"]:
+            before, after = (
+                summary.rows[one].get(f"{name}/{measure}", np.empty(0)) for one in (CLEAN, split)
+            )
+            before, after = before[np.isfinite(before)], after[np.isfinite(after)]
+            if len(before) and len(after):
+                size = abs(after.mean() - before.mean()) / (before.std() or abs(before.mean()) or 1)
+                changes.append((size, split, measure, before.mean(), after.mean()))
     size, split, measure, old, new = max(changes)
+    what = "share of degenerate maps" if measure == "degenerate" else measure.replace("_", " ")
     # With twins, a change far too small to matter is still certain.
     yield Finding(
         "warning" if size >= 0.5 else "note",
         f"On {listed(differing)}, {name} maps differ from clean ones. The largest change is in their "
-        f"{measure.replace('_', ' ')} on {split}: from {old:.3g} to {new:.3g}, or {size:.1f} clean standard deviations.",
+        f"{what} on {split}: from {old:.3g} to {new:.3g}, "
+        f"or {size:.1f} clean standard deviations.",
     )

@@ -24,5 +24,5 @@ def unpaired_p(clean: np.ndarray, other: np.ndarray) -> float | None:
 
 
 def any_p(p_values: list[float]) -> float:
-    """Bonferroni's p-value that any of several tests finds something. It holds however they are correlated."""
+    """Bonferroni's p-value that any of several tests finds something, at any correlation."""
     return min(1.0, min(p_values) * len(p_values))

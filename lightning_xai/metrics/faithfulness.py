@@ -40,7 +40,7 @@ def resampled(curve: Tensor, cut: Tensor) -> Tensor:
 
 
 def saco(salience: Tensor, drops: Tensor, filled: Tensor) -> Tensor:
-    """From -1 to 1: whether the more salient of two groups has the larger drop, weighted by the gap in salience.
+    """Whether the more salient of two groups has the larger drop, weighted by the gap in salience.
 
     Equal drops count neither way, or a model that ignores its input would score 1.
     """

@@ -1,4 +1,4 @@
-"""The shape of a non-negative map. Maps are (B, H, W), or (B, n) where `valid` marks the entries that count."""
+"""The shape of non-negative maps: (B, H, W), or (B, n) where `valid` marks the entries that count."""
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +65,7 @@ def centre_bias(maps: Tensor) -> Tensor:
 
 
 def high_frequency(maps: Tensor) -> Tensor:
-    """The share of the map's variance in detail of under four pixels a cycle. White noise has 0.8."""
+    """The share of the map's variance in detail of under four pixels a cycle. White noise has about 0.8."""
     maps = maps / maps.amax((1, 2), keepdim=True)
     centred = maps - maps.mean((1, 2), keepdim=True)
     # Mirrored, since a Fourier transform would read a jump between opposite sides as detail.
