@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -22,15 +22,22 @@ def _is_filled(cell: CellType) -> bool:
     return cell != CellType()
 
 
+def _names(code: CodeType) -> list[str]:
+    """The globals and attributes that a function names, also in its comprehensions."""
+    inner = [name for part in code.co_consts if isinstance(part, CodeType) for name in _names(part)]
+    return [name for name in [*code.co_names, *inner] if name not in BACK_REFERENCES]
+
+
 def _neighbours(thing: Any) -> list[Any]:
     if isinstance(thing, FunctionType):
-        named = [thing.__globals__.get(name) for name in thing.__code__.co_names]
+        named = [thing.__globals__.get(name) for name in _names(thing.__code__)]
         cells = [cell.cell_contents for cell in thing.__closure__ or () if _is_filled(cell)]
         return [*named, *cells, *(thing.__defaults__ or ())]
     if isinstance(thing, MethodType):
         # Only what the method names: its owner may also hold another split's transform.
-        names = thing.__func__.__code__.co_names if isinstance(thing.__func__, FunctionType) else ()
-        return [thing.__func__, *map(getattr(thing.__self__, "__dict__", {}).get, names)]
+        names = _names(thing.__func__.__code__) if isinstance(thing.__func__, FunctionType) else ()
+        owned = getattr(thing.__self__, "__dict__", {})
+        return [thing.__func__, *map((owned | owned.get("_modules", {})).get, names)]
     if isinstance(thing, partial):
         return [thing.func, *thing.args, *thing.keywords.values()]
     if isinstance(thing, Mapping):

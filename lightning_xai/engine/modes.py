@@ -1,7 +1,9 @@
 """Run the model with other tensors than its own, while the model itself stays untouched."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +45,17 @@ def thaw() -> Swap:
 
 
 class KeepGraph(TorchFunctionMode):
-    """Lets gradients through a backbone that is frozen by `no_grad` or `detach`."""
+    """Lets gradients through a backbone that is frozen by `no_grad`, `inference_mode` or `detach`."""
+
+    def __enter__(self) -> "KeepGraph":
+        # Inference mode cannot be overruled for a single operation, so it is never entered.
+        self._patch = mock.patch.object(torch._C, "_InferenceMode", lambda mode: nullcontext())
+        self._patch.start()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._patch.stop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.detach, torch.detach) and args[0].grad_fn is not None:
