@@ -48,7 +48,9 @@ def classifier(kind):
     if kind != "llama":
         # An untrained head gives nearly every text one class, which would make every rate 1.
         head = model.classifier if kind == "distilbert" else model.classifier.out_proj
-        head.bias.data -= model(**tokenizer()(sentences(), padding=True, return_tensors="pt")).logits.mean(0).data
+        head.bias.data -= (
+            model(**tokenizer()(sentences(), padding=True, return_tensors="pt")).logits.mean(0).data
+        )
     return model
 
 

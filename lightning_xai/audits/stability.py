@@ -37,7 +37,7 @@ class SoftStability(ExplainerAudit):
         top_fraction: The share of features that an explanation selects.
         patch_size: The side of an image's patches. By default 4 at 32 px and 16 at 224 px.
         control: Whether to certify a random explanation too, under the name `random`.
-        sampling: `sequential` stops as soon as the guarantee is met. `fixed` makes the paper's number of draws.
+        sampling: `sequential` stops once the guarantee is met. `fixed` makes the paper's number of draws.
         mus: Also give MuS hard certificates, of the model smoothed by keeping this share of the features.
         smoothing: Also certify the model mildly smoothed by keeping each feature with this chance.
         votes: The noisy copies over which `smoothing` votes.
@@ -46,8 +46,8 @@ class SoftStability(ExplainerAudit):
     prefix = "stability"
     title = "Soft stability"
     guide = (
-        "Show the model only the features that an explanation selects. Does its prediction hold when a few more are "
-        "revealed?"
+        "Show the model only the features that an explanation selects. Does its prediction hold when a few "
+        "more are revealed?"
     )
     default_samples = 24
 
@@ -80,7 +80,7 @@ class SoftStability(ExplainerAudit):
     @property
     def headline(self) -> Mapping[str, str]:
         rates = {
-            f"rate_r{r}": f"How often the prediction survives adding up to {r} features; read it against random."
+            f"rate_r{r}": f"How often the prediction survives adding up to {r} features; compare random."
             for r in self.radii
         }
         return {
@@ -100,8 +100,8 @@ class SoftStability(ExplainerAudit):
         check_maskable(run.subject, run.features)
         if moved_by_left_padding(run.subject, run.sample):
             run.note(
-                "The texts are padded on the left, and that changes this model's output, so its results depend "
-                'on the other texts in a batch. Tokenise with `padding_side="right"`.'
+                "The texts are padded on the left, and that changes this model's output, so its results "
+                'depend on the other texts in a batch. Tokenise with `padding_side="right"`.'
             )
         features = with_patch_size(run.features, self.patch_size)
         if not run.sample.is_text and features.valid(run.sample[:1]).shape[1] < 2:
@@ -225,7 +225,7 @@ def _accuracy(probe: Probe, classes: Tensor) -> dict[str, Tensor]:
 
 
 def _cost(probe: Probe, smoothed: Classifier, valid: np.ndarray) -> tuple[Tensor, dict[str, Tensor]]:
-    """A smoothed model's predictions on the whole inputs, and how they compare with the labels and the model's."""
+    """A smoothed model's predictions on the whole inputs, scored against the labels and the model's own."""
     classes = torch.from_numpy(classify(smoothed, np.arange(len(probe)), valid))
     return classes, {**_accuracy(probe, classes), "agreement": _same(classes, probe.predictions.cpu())}
 

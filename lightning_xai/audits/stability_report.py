@@ -30,7 +30,7 @@ def describe(summary: Summary, explainers: list[str], control: str, radii: Seque
         )
     series = [s for name in names for s in dots(name, summary.across("sufficiency", name), name == control)]
     if series:
-        caption = "How often the selected features alone give the model's prediction. A stably wrong explanation is low here."
+        caption = "How often the selected features alone give the model's prediction."
         yield Curve("sufficiency", "Sufficiency", caption, "", "share of samples", series)
 
 
@@ -69,7 +69,8 @@ def _findings(summary: Summary, name: str, control: str, radius: int) -> Iterabl
         else:
             yield Finding(
                 "note",
-                f"On clean data, the stability of {name} cannot be told from a random explanation's ({numbers}).",
+                f"On clean data, the stability of {name} cannot be told from a random explanation's "
+                f"({numbers}).",
             )
     if fallen := [stat for stat in summary.across(column, name, clean=False) if below(stat, rate)]:
         worst = min(fallen, key=lambda stat: stat.value)
@@ -81,6 +82,6 @@ def _findings(summary: Summary, name: str, control: str, radius: int) -> Iterabl
     if (enough := summary.get(CLEAN, "sufficiency", name)) and below(enough, 0.5):
         yield Finding(
             "warning",
-            f"The features that {name} selects give the model's prediction for only {told(enough, '.0%')} of clean "
-            "samples, so its stability is mostly that of another answer.",
+            f"The features that {name} selects give the model's prediction for only {told(enough, '.0%')} "
+            "of clean samples, so its stability is mostly that of another answer.",
         )

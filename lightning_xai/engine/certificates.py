@@ -42,7 +42,7 @@ class Certificate:
 
     @property
     def hard(self) -> Tensor:
-        """SCA-hard: no draw changed the prediction, so with confidence 1 - delta at most a share epsilon does."""
+        """SCA-hard: no draw changed the class, so with confidence 1 - delta at most a share epsilon does."""
         return self.rate == 1
 
 
@@ -69,7 +69,7 @@ def certify_rows(
     """A certificate for each selection. `rows` says whose each one is."""
     chosen, free = selected & valid, valid & ~selected
     bases = queries(rows, chosen)
-    # The guarantee is for one radius at a time, so radii may share random numbers. Large ones then share draws.
+    # The guarantee is per radius, so radii may share random numbers. Large ones then share their draws.
     table = [
         [Estimate(base, own, rest, radius, guarantee, generators(base[0], "certify")) for radius in radii]
         for base, own, rest in zip(bases, chosen, free, strict=True)

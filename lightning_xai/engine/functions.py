@@ -78,7 +78,7 @@ def explain(
 
     Args:
         target: The class to explain, for all samples or for each. By default the predicted one. Of a model
-            with one output, class 1 is that output and class 0 its negation; with no target, the output itself.
+            with one output, class 1 is that output and class 0 its negation; with no target, the output.
     """
     method = named(explainer)
     settings: dict[str, Any] = {
@@ -133,7 +133,7 @@ def certify(
             Other features are masked with zero, and tokens lose their attention mask.
         epsilon: The most by which a rate may be off.
         delta: The chance that it is off by more.
-        sampling: `sequential` stops as soon as the guarantee is met. `fixed` makes the paper's number of draws.
+        sampling: `sequential` stops once the guarantee is met. `fixed` makes the paper's number of draws.
         mus: Also give MuS hard certificates, of the model smoothed by keeping this share of the features.
     """
     radii = check_radii(radii)

@@ -71,7 +71,7 @@ def check_maskable(subject: Subject, features: Features) -> None:
 
 
 def moved_by_left_padding(subject: Subject, sample: Inputs) -> bool:
-    """Whether padding before a text changes its output, as it does where the head reads the first position."""
+    """Whether padding before a text changes its output, as where the head reads the first position."""
     if not sample.is_text or not (lead := attended(sample).int().argmax(1)).any():
         return False
     padded, shift = sample[lead.argmax()[None]], -int(lead.max())

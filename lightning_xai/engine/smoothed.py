@@ -22,8 +22,8 @@ from lightning_xai.seeding import generator
 class Smoothed(nn.Module):
     """A classifier that gives each class's share of the model's votes on randomly masked copies of the input.
 
-    Call it as you call the model. The masks follow from the seed alone, so an input gets the same answer in any
-    batch. Votes have no gradient: explain it with `Lime` or `KernelShap`, or certify the model's own explanations.
+    Call it as you call the model. The masks follow from the seed alone, so an input gets the same answer in
+    any batch. Votes have no gradient, so explain it with `Lime` or `KernelShap`.
 
     Args:
         smoothing: The chance that a patch, column or token is kept. Masked pixels and columns are zero.

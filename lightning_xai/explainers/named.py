@@ -32,8 +32,8 @@ def named(explainer: Explainer | str) -> Explainer:
         return explainer
     if not isinstance(explainer, str) or explainer not in BUILT_IN:
         raise ValueError(
-            f"{explainer!r} is not an explainer. Choose from {', '.join(BUILT_IN)}, or give an `Explainer` object; "
-            "`Captum(method)` makes one of any Captum class."
+            f"{explainer!r} is not an explainer. Choose from {', '.join(BUILT_IN)}, or give an "
+            "`Explainer` object; `Captum(method)` makes one of any Captum class."
         )
     return BUILT_IN[explainer]()
 

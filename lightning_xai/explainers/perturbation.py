@@ -1,7 +1,7 @@
 """LIME and KernelSHAP: a weighted linear fit to the model's scores on randomly masked copies of a sample.
 
-The fits are Captum's, and so are the distributions of masks and the weights. Captum's own loop builds one masked
-input at a time, from the global generator. Here masks are drawn at once and packed into full batches.
+The fits are Captum's, and so are the distributions of masks and the weights. Captum's own loop builds one
+masked input at a time, from the global generator. Here masks are drawn at once and packed into full batches.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -26,7 +26,7 @@ MAX_FEATURES = 4096
 MAX_SAMPLES = 32_768
 # Samples are explained in groups whose masks hold about this many entries.
 GROUP_ENTRIES = 2**24
-# KernelSHAP's weight on the full and the empty mask, which makes the values sum to the difference of their scores.
+# KernelSHAP's weight on the full and the empty mask, so that the values sum to the gap between their scores.
 ANCHOR = 1e6
 
 
@@ -54,8 +54,8 @@ class Perturbation(Explainer):
         features = with_patch_size(setting.features, self.patch_size)
         if (count := features.valid(setting.sample[:1]).shape[1]) > MAX_FEATURES:
             raise checks.NotApplicable(
-                f"{type(self).__name__} fits at most {MAX_FEATURES:,} features, and these inputs have {count:,}. "
-                "For images, raise `patch_size`; otherwise use a gradient method."
+                f"{type(self).__name__} fits at most {MAX_FEATURES:,} features, and these inputs have "
+                f"{count:,}. For images, raise `patch_size`; otherwise use a gradient method."
             )
         check_maskable(setting.subject, features)
 
@@ -97,8 +97,8 @@ class Lime(Perturbation):
     Args:
         samples: Model passes for each sample. By default 4 for each feature, and at least 128.
         patch_size: The side of an image's patches. By default 4 at 32 px and 16 at 224 px.
-        alpha: The lasso's penalty. By default Captum's 0.01, times the scores' deviation where that is below 1,
-            since a fixed penalty erases the whole map of a model with small outputs.
+        alpha: The lasso's penalty. By default Captum's 0.01, times the scores' deviation where that is
+            below 1, since a fixed penalty erases the whole map of a model with small outputs.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The keep-masks over which a classifier is smoothed. A feature's noise does not depend on how many follow it."""
+"""The keep-masks of smoothing. A feature's noise does not depend on how many features follow it."""
 
 import numpy as np
 
@@ -27,4 +27,5 @@ def bernoulli(count: int, keep: float, votes: int, rng: np.random.Generator) -> 
 def mus(count: int, keep: float, rng: np.random.Generator) -> np.ndarray:
     """(64, count): each feature is kept by exactly the share `keep` of the masks, and can sway no others."""
     offsets = rng.integers(MUS_MASKS, size=count)
-    return (offsets + np.arange(MUS_MASKS)[:, None]) % MUS_MASKS < keep * MUS_MASKS
+    places = (offsets + np.arange(MUS_MASKS)[:, None]) % MUS_MASKS
+    return places < keep * MUS_MASKS

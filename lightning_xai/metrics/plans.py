@@ -15,7 +15,7 @@ Sampling = Literal["sequential", "fixed"]
 TOLERANCE = 1e-9
 # The exact sum is quadratic in the draws. Past this the paper's rule is used.
 MAX_SEQUENTIAL_DRAWS = 5000
-# Up to this many sets are drawn without replacement, by a plan made for their number. Past it that saves little.
+# Up to this many sets are drawn without replacement, by a plan made for their number. More gain little.
 MAX_POPULATION = 256
 
 
@@ -23,7 +23,7 @@ MAX_POPULATION = 256
 class Plan:
     """`stops[i][k]` says whether to stop after `looks[i]` draws of which k agreed.
 
-    With a `population`, the draws are without replacement from that many sets. Otherwise they are independent.
+    With a `population`, the draws are without replacement from that many sets; otherwise independent.
     """
 
     looks: tuple[int, ...]
@@ -71,7 +71,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Guarantee:
-    """With probability 1 - delta an estimate is within epsilon of its rate. `sampling` is how that is bought."""
+    """With probability 1 - delta an estimate is within epsilon of its rate, by either way of sampling."""
 
     epsilon: float
     delta: float
@@ -123,7 +123,7 @@ def _log_path(
 
 
 def _tails(look: int, epsilon: float, population: int | None) -> np.ndarray:
-    """For each count: the chance of so few at a rate epsilon above, plus that of so many at one epsilon below."""
+    """For each count: the chance of so few at a rate epsilon higher, plus of so many at one epsilon lower."""
     agreed = np.arange(look + 1)
     above, below = agreed / look + epsilon, agreed / look - epsilon
     if population is None:
