@@ -35,6 +35,7 @@ def texts_of(svg):
 def test_the_terminal_gives_warnings_first_and_only_headline_stats():
     text = str(make_report())
     assert text.index("Maps move") < text.index("Maps hold") < text.index("0.200 [0.180, 0.220]")
+    assert "Do not rely on broken: Its maps ignore the weights." in text
     assert "broken (failed check)  noise" in text
     assert "fog_3" not in text
     assert "degenerate" not in text

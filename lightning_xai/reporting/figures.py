@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from lightning_xai.reporting.report import Report
 from lightning_xai.reporting.shapes import CLEAN, Curve, Grid, Section, Series
-from lightning_xai.reporting.words import marked, split_name
+from lightning_xai.reporting.words import marked, number, split_name
 
 Panel = TypeVar("Panel", Curve, Grid)
 
@@ -69,9 +69,12 @@ def grid_figures(report: Report, grids: Sequence[Grid]) -> list[Figure[Grid]]:
         for grid in grids
         if any(value is not None for row in grid.values for value in row)
     ]
-    return [
-        Figure(panels[0].key, panels[0].title, panels[0].caption, panels, {}) for panels in _by_key(named)
-    ]
+    figures = []
+    for panels in _by_key(named):
+        first, (low, high) = panels[0], value_range(panels)
+        scale = "" if first.rows or first.columns else f" Dark is {number(low)} and bright is {number(high)}."
+        figures.append(Figure(first.key, first.title, first.caption + scale, panels, {}))
+    return figures
 
 
 def trend_curves(report: Report, section: Section) -> list[Curve]:

@@ -72,7 +72,7 @@ def _bounds(series: Series) -> np.ndarray:
 
 def _limits(curve: Curve, figure: Figure[Curve]) -> tuple[float, float]:
     """Panels that show the same quantity share its scale, or they could not be compared by eye."""
-    alike = [panel for panel in figure.panels if panel.y_label == curve.y_label]
+    alike = [panel for panel in figure.panels if panel.y_label == curve.y_label] if curve.y_label else [curve]
     parts = [np.ravel([s.y, *_bounds(s)]) for panel in alike for s in panel.series]
     values = np.concatenate([*parts, *(list(panel.levels.values()) for panel in alike)])
     values = values[np.isfinite(values)]
@@ -157,12 +157,14 @@ def _dots(axes: Axes, curve: Curve, names: list[str], legend: dict[str, Look]) -
 
 def _lines(axes: Axes, curve: Curve, legend: dict[str, Look]) -> None:
     xs = sorted({float(x) for series in curve.series for x in series.x})
-    for place, series in enumerate(curve.series):
+    measured = [series for series in curve.series if series.low]
+    for series in curve.series:
         look = legend[series.label]
         x = np.array(series.x, dtype=float)
         if series.low and (len(xs) <= FEW_POINTS or len(x) == 1):
             # Wide bands would run into one another, and so would bars unless set a little apart.
-            x += (place - (len(curve.series) - 1) / 2) * (xs[-1] - xs[0]) * 0.06 / max(4, len(curve.series))
+            gap = (xs[-1] - xs[0]) * 0.06 / max(4, len(measured))
+            x += gap * (measured.index(series) - (len(measured) - 1) / 2)
             axes.vlines(x, *_bounds(series), color=look.colour, linewidth=1.2, alpha=0.6)
         elif series.low:
             axes.fill_between(x, *_bounds(series), color=look.colour, alpha=0.11, linewidth=0)

@@ -66,14 +66,16 @@ class Report:
     def findings(self) -> list[tuple[Section, Finding]]:
         """Every finding with its section, warnings first. Failed explainers are marked in the text."""
         failed = self.failed()
-        found = [
-            (
-                section,
-                finding if section.failed else replace(finding, text=mark_mentions(finding.text, failed)),
-            )
-            for section in self.sections
-            for finding in section.findings
-        ]
+        found = []
+        for section in sorted(self.sections, key=lambda section: not section.failed):
+            warned = " ".join(finding.text for finding in section.findings if finding.level == "warning")
+            found += [
+                (section, Finding("warning", f"Do not rely on {explainer}: {failed[explainer]}."))
+                for explainer in dict.fromkeys(failure.explainer for failure in section.failed)
+                if explainer not in warned
+            ]
+            marks = {} if section.failed else failed
+            found += [(section, replace(f, text=mark_mentions(f.text, marks))) for f in section.findings]
         return sorted(found, key=lambda pair: ["warning", "ok", "note"].index(pair[1].level))
 
     def save(self, folder: str | Path) -> None:

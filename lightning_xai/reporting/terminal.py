@@ -18,8 +18,6 @@ def render(report: Report) -> str:
     lines = [*_wrap("", ", ".join([title, *run_line(report.about)])), ""]
     for _, finding in report.findings():
         lines += _wrap(f"{finding.level.upper():<8}", finding.text)
-    for explainer, reason in failed.items():
-        lines += _wrap("FAILED  ", f"{explainer}: {reason}.")
     for note in report.notes:
         lines += _wrap("NOTE    ", note)
     for section in report.sections:

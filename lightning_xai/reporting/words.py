@@ -31,7 +31,7 @@ def plain(value: Any, digits: int = 3) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{digits}g}"
     if isinstance(value, dict):
-        return "; ".join(f"{key}: {plain(each, digits)}" for key, each in value.items())
+        return "; ".join(f"{key}: {plain(each, digits)}" for key, each in value.items() if each != "")
     return ", ".join(plain(each, digits) for each in value) if isinstance(value, list | tuple) else str(value)
 
 
@@ -45,9 +45,11 @@ def marked(label: str, explainer: str, failed: Container[str]) -> str:
 
 
 def mark_mentions(text: str, failed: Iterable[str]) -> str:
-    """Mark each failed explainer where a sentence first names it."""
+    """Mark each failed explainer where a sentence first names it, which "a random order" does not."""
     for explainer in failed:
-        text = re.sub(rf"(?<!\w){re.escape(explainer)}(?!\w)", rf"\g<0> {FAILED_MARK}", text, count=1)
+        text = re.sub(
+            rf"(?<!\w)(?<!\ba ){re.escape(explainer)}(?!\w)", rf"\g<0> {FAILED_MARK}", text, count=1
+        )
     return text
 
 
