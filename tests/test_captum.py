@@ -188,7 +188,7 @@ def test_a_failure_inside_captum_leaves_no_mark():
     model = Net()
     model.last_relu = model.relu
     before = marks(model)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="more than once"):
         xai.explain(model, toys.images(4, SIZE), xai.Captum("DeepLift"))
     assert marks(model) == before
 

@@ -82,6 +82,30 @@ def test_a_module_called_twice_is_read_at_its_last_call(layer, index):
     assert_same_maps(maps, captum_grad_cam(twin, twin[index], images))
 
 
+@pytest.mark.parametrize("layer", ["layer3", "layer2.0.conv1", "layer2.0.bn1", "layer2.0.downsample"])
+def test_folded_norms_leave_a_layers_map_as_it_was(layer):
+    torch.manual_seed(0)
+    model, images = torchvision.models.resnet18(num_classes=3), toys.images(size=(32, 32))
+    model(images)
+    expected = xai.explain(model, images, xai.GradCAM(layer), TARGET)
+    with alone(model, images, classifies=True) as setting:
+        maps = setting.probe(setting.sample).attribution(xai.GradCAM(layer), TARGET)
+        assert setting.subject.view is not None
+    assert (maps - expected).norm() < 0.02 * expected.norm()
+
+
+def test_a_model_that_loops_over_samples_needs_chunks_of_one():
+    class Looping(nn.Sequential):
+        def forward(self, images):
+            return torch.cat([self[0](image[None]) for image in images])
+
+    model, images = Looping(toys.cnn()), toys.images()
+    with pytest.raises(ValueError, match="chunk_size=1"):
+        xai.explain(model, images, "grad_cam")
+    expected = xai.explain(toys.cnn(), images, "grad_cam")
+    assert_same_maps(xai.explain(model, images, "grad_cam", chunk_size=1), expected)
+
+
 class Headed(nn.Module):
     def __init__(self, freeze):
         super().__init__()

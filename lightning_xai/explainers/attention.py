@@ -39,13 +39,13 @@ class Attention(TorchFunctionMode):
                     return (weights @ _per_head(named["value"], named["query"]).to(weights.dtype)).to(
                         result.dtype
                     )
-            elif func is F.multi_head_attention_forward:
+            elif func == F.multi_head_attention_forward:
                 bound = MULTI_HEAD.bind(*args, **kwargs).arguments | {
                     "need_weights": True,
                     "average_attn_weights": True,
                 }
-                output, weights = func(**bound)
-                self.maps.append(widen(weights))
+                output, averaged = func(**bound)
+                self.maps.append(widen(averaged))
                 if self.unfused:
                     return output, result[1]
             elif func in SOFTMAXES and _over_keys(result, args[1] if len(args) > 1 else kwargs.get("dim")):

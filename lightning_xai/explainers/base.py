@@ -51,7 +51,7 @@ class Explainer:
 
     @cached_property
     def key(self) -> Hashable:
-        return type(self), _frozen({name: value for name, value in vars(self).items() if name != "_name"})
+        return _frozen([type(self), {name: value for name, value in vars(self).items() if name != "_name"}])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Explainer) and (self.key, self.name) == (other.key, other.name)

@@ -18,7 +18,7 @@ from lightning_xai.explainers.captum_classes import (
     attribution_class,
     check_arguments,
 )
-from lightning_xai.explainers.captum_model import Shown, unmarked
+from lightning_xai.explainers.captum_model import Shown, Tap, unmarked
 from lightning_xai.explainers.taps import Layer, find_module
 from lightning_xai.features.patches import resize
 from lightning_xai.seeding import keeping_random_state, random_state, seed_globals
@@ -140,7 +140,7 @@ class Captum(Explainer):
     def _built(self, shown: Shown, layer: Any) -> Any:
         if self._core is not self:
             return self.method(**self.init | {WRAPPED: self._core._built(shown, layer)})
-        if layer is not None and layer is shown.tap and self._is(captum.attr.LRP):
+        if isinstance(layer, Tap) and self._is(captum.attr.LRP):
             layer.rule = EpsilonRule()
         return self.method(shown, **self.init | ({} if layer is None else {"layer": layer}))
 
@@ -150,7 +150,7 @@ class Captum(Explainer):
         native = inputs.restore(values[rows]).requires_grad_(
             values.is_floating_point() and self._is(captum.attr.GradientAttribution)
         )
-        supplied = {
+        supplied: dict[str, Any] = {
             "target": target[rows],
             "additional_forward_args": (rows,),
             "internal_batch_size": probe.subject.chunk_size,
@@ -160,8 +160,8 @@ class Captum(Explainer):
         given |= {k: v.to(native.device) if isinstance(v, Tensor) else v for k, v in self.call.items()}
         if "baselines" in takes:
             given["baselines"] = self._baselines(probe, values[rows], rows, given.get("baselines"))
-        if isinstance(given.get("feature_mask"), str):
-            given["feature_mask"] = _patch_numbers(probe, given["feature_mask"])
+        if isinstance(word := self.call.get("feature_mask"), str):
+            given["feature_mask"] = _patch_numbers(probe, word)
         if self._is(captum.attr.ShapleyValues):
             mask = given.get("feature_mask")
             if (count := native[0].numel() if mask is None else len(mask.unique())) > MAX_EXACT_FEATURES:
@@ -172,7 +172,7 @@ class Captum(Explainer):
         return given
 
     def _baselines(self, probe: "Probe", values: Tensor, rows: Tensor, given: Any) -> Any:
-        """By default those of Integrated Gradients. Padding and special tokens stay as they are."""
+        """By default those of Integrated Gradients. Except in a set, special tokens stay as they are."""
         inputs, several = probe.inputs[rows], self._is(*BASELINE_SETS)
         if callable(given):
             return given

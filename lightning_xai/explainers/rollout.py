@@ -28,7 +28,7 @@ def _parts(maps: list[Tensor], count: int) -> tuple[list[Tensor], Tensor | None]
     """The self-attention layers, and the weights with which a head pools their tokens, if one does."""
     if not maps:
         raise NotApplicable(
-            "Attention roll-out needs attention layers, and this model has none. Use `grad_cam`."
+            "Attention roll-out needs softmax attention, and this model has none. Use `grad_cam`."
         )
     tokens = maps[0].shape[-1]
     layers = [weights for weights in maps if weights.shape == (count, tokens, tokens)]

@@ -86,6 +86,15 @@ def _read_chunk(
             outputs = subject.call(
                 subject.with_leaf(inputs, leaf) if backward else inputs, exact=True, plain=plain
             )
+        if not plain and subject.view is None:
+            # The faster view gave up half way, so the hooks have counted two calls.
+            return _read_chunk(readers, subject, inputs, target)
+        for layer in layers:
+            if layer not in activations or len(layer.grid(activations[layer])) != len(inputs):
+                raise ValueError(
+                    f"The layer {layer.name!r} did not see this whole batch in one call. If the model loops "
+                    "over samples, set `chunk_size=1`; if it branches, choose a `layer` that all pass."
+                )
         gradients: Sequence[Tensor] = []
         if backward:
             target = subject.reading.predictions(outputs) if target is None else target
