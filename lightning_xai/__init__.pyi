@@ -36,6 +36,8 @@ from .models.reload_check import ReloadCheck as ReloadCheck
 from .models.resnet import ResNet18 as ResNet18
 from .models.timm_classifier import TimmClassifier as TimmClassifier
 from .models.vit import ViT as ViT
+from .reporting.comparison import Comparison as Comparison
+from .reporting.comparison import compare as compare
 from .reporting.report import Report as Report
 from .shifts.corruptions import corrupt as corrupt
 from .shifts.kinds import Corruption as Corruption
