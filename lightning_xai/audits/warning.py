@@ -21,7 +21,7 @@ from lightning_xai.metrics.intervals import Estimate
 from lightning_xai.metrics.scorer import SCORE, Scorer
 from lightning_xai.reporting.shapes import CLEAN, Shape
 
-# The detector is fitted on a third of the clean samples and its threshold set on another, up to this many each.
+# A third of the clean samples fits the detector and another sets its threshold, up to this many each.
 MAX_PART = 2000
 MIN_PART = 2
 RIVALS = ("msp", "energy", "activations", "input")
@@ -64,8 +64,8 @@ class EarlyWarning(Audit):
         """The detector of the latest pass."""
         if self._detector is None:
             raise RuntimeError(
-                "No detector has been fitted in this process. Run the audit on enough clean samples first. With "
-                "spawned ranks, set `save_to=path` and read it with `Detector.load(path)`."
+                "No detector has been fitted in this process. Run the audit on enough clean samples first. "
+                "With spawned ranks, set `save_to=path` and read it with `Detector.load(path)`."
             )
         return self._detector
 
@@ -75,7 +75,9 @@ class EarlyWarning(Audit):
             "flagged": "The share of samples flagged; on clean data it should be near the false-alarm rate.",
             "auroc": "How well the score tells shifted samples from clean ones; 0.5 is chance.",
             "auroc_msp": "The same for the model's own confidence, which costs nothing.",
-            "p_value": "A test of the whole split against clean data; at or below the false-alarm rate it is an alarm.",
+            "auroc_activations": "The same for this detector with no gradients: explanations add the rest.",
+            # Not `p_value`: a ladder's headline stats are averaged, and a mean of p-values is not one.
+            "alarm": "1 where the split as a whole differs from clean data, by the test in `p_value`.",
         }
 
     def settings(self) -> dict[str, Any]:
@@ -93,11 +95,11 @@ class EarlyWarning(Audit):
         views(probe, self._readers)
 
     def fit(self, run: Run, count: int) -> None:
-        # They share other audits' backward passes. In `active` they would also be run on twins that are not scored.
+        # They share other audits' backward passes. In `active` they would run on unscored twins too.
         run.readers += [(reader, count) for reader in self._readers.values()]
         count = min(count, len(run.clean))
         part = min(count // 3, MAX_PART)
-        # The reported samples come first, where the audits that take fewer samples have their gradients already.
+        # The reported samples come first, where audits that take fewer have their gradients already.
         start = min(count - 2 * part, MAX_PART)
         self._used, self._detector = range(start, start + 2 * part), None
         rows = run.read_ahead(
@@ -111,8 +113,9 @@ class EarlyWarning(Audit):
         scorer = Scorer.fit(fitted, held_out)
         if 1 / (scorer.held_out + 1) > self.false_alarm_rate:
             run.note(
-                f"Early warning can flag no single sample at a false-alarm rate of {self.false_alarm_rate:g} from "
-                f"{count} clean samples. It needs at least {3 * math.ceil(1 / self.false_alarm_rate - 1)}."
+                f"Early warning can flag no single sample at a false-alarm rate of "
+                f"{self.false_alarm_rate:g} from {count} clean samples. It needs at least "
+                f"{3 * math.ceil(1 / self.false_alarm_rate - 1)}."
             )
         forward = run.adapter.forward
         self._detector = Detector(
@@ -161,6 +164,8 @@ class EarlyWarning(Audit):
         scorer, failed = self.detector.scorer, rows["_correct"] == 0
         p_value = scorer.shift_p_value(torch.from_numpy(rows["_sketch"]))
         yield from stat(split, "p_value", Estimate(p_value, None, None, len(failed)))
+        alarm = float(p_value <= self.detector.alarm_level)
+        yield from stat(split, "alarm", Estimate(alarm, None, None, len(failed)))
         yield from stat(split, "flagged", intervals.share(rows["flagged"]))
         yield from stat(split, "flagged_correct", intervals.share(rows["flagged"][rows["_correct"] == 1]))
         for name in (SCORE, *RIVALS):

@@ -27,7 +27,7 @@ def describe(summary: Summary, rate: float) -> Iterable[Shape]:
         (
             "caught",
             "Failures caught",
-            "The share of wrong predictions that each score flags, all at one false-alarm rate on clean data.",
+            "The share of wrong predictions that each score flags, all at one false-alarm rate.",
             "share of failures flagged",
             {"false-alarm rate": rate},
         ),
@@ -48,20 +48,19 @@ def _findings(summary: Summary, rate: float) -> Iterable[Finding]:
         return
     yield Finding(
         "note",
-        f"Of {clean.n:,} clean samples that the detector never saw it flags {told(clean, '.1%')}, for a target "
-        f"of {rate:.1%}.",
+        f"Of {clean.n:,} clean samples that the detector never saw it flags {told(clean, '.1%')}, "
+        f"for a target of {rate:.1%}.",
     )
-    tests = {split: test for split in summary.shifts if (test := summary.get(split, "p_value"))}
-    alarms = [split for split, test in tests.items() if test.value <= rate]
+    tests = {split: test for split in summary.shifts if (test := summary.get(split, "alarm"))}
+    alarms = [split for split, test in tests.items() if test.value]
     if alarms:
         yield Finding(
             "note",
-            f"With no labels, {len(alarms)} of {len(tests)} shifted splits raise an alarm as a whole: {listed(alarms)}.",
+            f"With no labels, {len(alarms)} of {len(tests)} shifted splits raise an alarm as a whole: "
+            f"{listed(alarms)}.",
         )
     if quiet := [split for split in tests if split not in alarms]:
-        yield Finding(
-            "note", f"No alarm is raised on {listed(quiet)}: the shift is too small for these samples."
-        )
+        yield Finding("note", f"No alarm is raised on {listed(quiet)}: these samples show no clear shift.")
     # Only where the model fails more than on clean data does a missed failure say anything about the shift.
     missed = [
         caught
@@ -72,8 +71,8 @@ def _findings(summary: Summary, rate: float) -> Iterable[Finding]:
         worst = min(missed, key=lambda caught: caught.value)
         yield Finding(
             "warning",
-            f"Most failures on {listed(caught.split for caught in missed)} go unflagged: on {worst.split} the "
-            f"detector catches {told(worst, '.0%')}. Do not rely on single flags there.",
+            f"Most failures on {listed(caught.split for caught in missed)} go unflagged: on {worst.split} "
+            f"the detector catches {told(worst, '.0%')}. Do not rely on single flags there.",
         )
     if beaten := [s for s in tests if above(summary.get(s, "auroc_msp"), summary.get(s, "auroc"))]:
         yield Finding("warning", f"The model's own confidence is the better detector on {listed(beaten)}.")

@@ -16,6 +16,7 @@ from lightning_xai.engine.functions import alone
 from lightning_xai.engine.signature import Channels, Tap, plain_name, views
 from lightning_xai.explainers.layouts import Layout
 from lightning_xai.features.inputs import Inputs
+from lightning_xai.metrics.novelty import PERMUTATIONS
 from lightning_xai.metrics.scorer import SCORE, Scorer
 from lightning_xai.reporting.store import write_atomically
 
@@ -32,7 +33,7 @@ class Verdict:
         p_values: (B,), about the share of clean samples that score as high.
         flagged: (B,), true for a share of clean samples of at most the false-alarm rate.
         p_value: A test of the finite samples as a whole against clean data; 1 if there are none.
-        alarm: Whether `p_value` is at most the false-alarm rate, or no sample is finite.
+        alarm: Whether `p_value` is at most the detector's `alarm_level`, or no sample is finite.
     """
 
     score: Tensor
@@ -60,19 +61,28 @@ class Detector:
     readers: dict[str, Channels] = field(repr=False)
     scorer: Scorer = field(repr=False)
 
+    @property
+    def alarm_level(self) -> float:
+        """The p-value at which a batch alarms.
+
+        Every batch is tested against the same held-out samples, and shares their luck. A fifth of the
+        false-alarm rate keeps that rate for this detector, not only on average over detectors.
+        """
+        return max(self.false_alarm_rate / 5, 1 / (PERMUTATIONS + 1))
+
     def __call__(
         self, model: nn.Module, inputs: Any, *, adapter: Adapter | None = None, chunk_size: int | None = None
     ) -> Verdict:
-        """Judge a batch of the model's inputs, prepared as the clean ones were. The model is left as it was."""
+        """Judge a batch of inputs, prepared as the clean ones were. The model is left as it was."""
         if fingerprint(model) != self.weights:
             raise ValueError(
-                "This detector was fitted to other weights, so its threshold means nothing for this model. Load the "
-                "weights that were audited into the same module, or fit again with `EarlyWarning`."
+                "This detector was fitted to other weights, so its threshold means nothing for this model. "
+                "Load the audited weights into the module that was audited, or run `EarlyWarning` again."
             )
         if (shape := input_shape(Inputs.of(inputs))) != self.shape:
             raise ValueError(
-                f"This detector was fitted on inputs of shape {tuple(self.shape) or '(tokens,)'}, and each of these has "
-                f"{tuple(shape) or '(tokens,)'}. Give a batch, prepared as the clean data was."
+                f"This detector was fitted on inputs of shape {tuple(self.shape) or '(tokens,)'}, and each "
+                f"of these has {tuple(shape) or '(tokens,)'}. Give a batch, prepared as the clean ones."
             )
         forward = (adapter.forward if adapter else None) or self.forward or None
         if forward is True:
@@ -92,11 +102,11 @@ class Detector:
         score = scores[SCORE].masked_fill(~finite, torch.inf)
         p_values = self.scorer.p_values(score)
         p_value = self.scorer.shift_p_value(sketch[finite]) if finite.any() else 1.0
-        alarm = p_value <= self.false_alarm_rate or not finite.any()
+        alarm = p_value <= self.alarm_level or not finite.any()
         return Verdict(score, p_values, (p_values <= self.false_alarm_rate) | ~finite, p_value, alarm)
 
     def save(self, path: str | Path) -> None:
-        """Write one safetensors file. It holds statistics of the clean samples, and none of the model's weights."""
+        """Write one safetensors file. It holds features of clean samples, and none of the model's weights."""
         header = {name: value for name, value in vars(self).items() if name not in ("readers", "scorer")}
         taps = {role: [asdict(tap) for tap in reader.taps] for role, reader in self.readers.items()}
         metadata = {HEADER: json.dumps({"format": FORMAT, "taps": taps, **header})}
@@ -135,7 +145,7 @@ def input_shape(inputs: Inputs) -> list[int]:
 
 
 def fingerprint(model: nn.Module) -> str:
-    """The same on any device. Sums of the weights' bits see any one change, and are quick enough for each call."""
+    """Sums of the weights' bits: alike on any device, moved by any one change, and quick to take."""
     digest = hashlib.sha256()
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, Tensor) and tensor.is_floating_point() and not nn.parameter.is_lazy(tensor):

@@ -16,6 +16,7 @@ PERMUTATIONS = 999
 MAX_WINDOW = 4096
 # Beyond this share of the clean scores too few are left to count, and their tail is taken as exponential.
 TAIL = 0.05
+MIN_TAIL = 12
 # In standard deviations. It keeps squares finite when a column that was constant moves.
 FARTHEST = 1e6
 
@@ -57,7 +58,7 @@ class Gaussian(NamedTuple):
 
 
 def neighbour_distance(rows: Tensor, bank: Tensor, own: bool = False) -> Tensor:
-    """The distance to the fifth nearest row of the bank; with `own`, the rows are the bank and skip themselves."""
+    """The distance to the bank's fifth nearest row. With `own` the rows are the bank, and skip themselves."""
     rank = min(NEIGHBOUR, len(bank) - 1) + own
     return torch.cdist(rows, bank).topk(rank, largest=False).values[:, -1]
 
@@ -65,10 +66,12 @@ def neighbour_distance(rows: Tensor, bank: Tensor, own: bool = False) -> Tensor:
 def surprise(scores: Tensor, clean: Tensor) -> Tensor:
     """Minus the log of the share of the sorted clean scores that are as high. It keeps rising beyond them."""
     n = len(clean)
-    start = n - max(2, round(TAIL * n))
+    start = n - max(min(n // 2 + 1, MIN_TAIL), round(TAIL * n))
     knee = clean[start]
-    scale = (clean[start:] - knee).mean().clamp(min=1e-6 * float(knee.abs()) + 1e-12)
-    # Linear between clean scores, so that neither ties nor jumps arise from rounding.
+    # Where the highest scores are tied, rounding must not read as a surprise.
+    least = max(0.05 * float(clean.std()), 1e-3 * float(knee.abs()), 1e-6)
+    scale = (clean[start:] - knee).mean().clamp(min=least)
+    # Linear between clean scores, so that rounding causes no jump.
     shares = -np.log1p(-np.arange(start + 1) / n)
     body = np.interp(scores.numpy(), clean[: start + 1].numpy(), shares)
     return torch.from_numpy(body) + ((scores - knee) / scale).clamp(min=0)

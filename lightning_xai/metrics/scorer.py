@@ -40,7 +40,7 @@ class Scorer:
 
     @classmethod
     def fit(cls, fitted: Views, held_out: Views) -> "Scorer":
-        """Scores are settled on `fitted` alone, so those of `held_out` are distributed as new clean ones are."""
+        """Scores are settled on `fitted` alone, so `held_out` scores as new clean samples do."""
         state = {}
         for name, view in fitted.items():
             rows = view.double()
