@@ -73,14 +73,14 @@ class SoftStability(ExplainerAudit):
         self.patch_size = None if patch_size is None else checks.whole("patch_size", patch_size, 1, 4096)
         self.control, self.sampling = control, sampling
         self.mus = None if mus is None else noise.check_mus(mus)
-        self.smoothing, self.votes = (
-            (None, votes) if smoothing is None else noise.check_smoothing(smoothing, votes)
-        )
+        if smoothing is not None:
+            noise.check_smoothing(smoothing, votes)
+        self.smoothing, self.votes = smoothing, votes
 
     @property
     def headline(self) -> Mapping[str, str]:
         rates = {
-            f"rate_r{r}": f"How often the prediction survives adding up to {r} features; compare random."
+            f"rate_r{r}": f"How often the prediction survives additions of size {r} or less; compare random."
             for r in self.radii
         }
         return {

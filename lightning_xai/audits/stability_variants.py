@@ -55,7 +55,7 @@ def _soft_and_hard(summary: Summary, name: str, radii: Sequence[int], guarantee:
     }
     series = [s for label, kind in kinds.items() for s in line(summary, label, CLEAN, name, kind, radii)]
     caption = (
-        f"On clean data. SCA-hard certifies that at most {guarantee.epsilon:.1%} of additions change "
+        f"On clean data. SCA-hard certifies that at most {100 * guarantee.epsilon:g}% of additions change "
         "the prediction"
         + ("; MuS that none changes the smoothed model's." if summary.across("mus_agreement") else ".")
     )

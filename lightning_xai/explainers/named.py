@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from lightning_xai.checks import NotApplicable
 from lightning_xai.explainers.base import Explainer
@@ -39,7 +39,8 @@ def named(explainer: Explainer | str) -> Explainer:
 
 
 def all_named(explainers: Sequence[Explainer | str] | Explainer | str) -> list[Explainer]:
-    found = [named(one) for one in (explainers if isinstance(explainers, list | tuple) else [explainers])]  # type: ignore[list-item]
+    several = isinstance(explainers, Sequence) and not isinstance(explainers, str)
+    found = [named(one) for one in cast(Sequence[Explainer | str], explainers if several else [explainers])]
     names = [explainer.name for explainer in found]
     if not found:
         raise ValueError("`explainers` is empty. Leave it unset for the default ones.")

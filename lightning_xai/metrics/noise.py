@@ -28,4 +28,4 @@ def mus(count: int, keep: float, rng: np.random.Generator) -> np.ndarray:
     """(64, count): each feature is kept by exactly the share `keep` of the masks, and can sway no others."""
     offsets = rng.integers(MUS_MASKS, size=count)
     places = (offsets + np.arange(MUS_MASKS)[:, None]) % MUS_MASKS
-    return places < keep * MUS_MASKS
+    return places / MUS_MASKS < keep
