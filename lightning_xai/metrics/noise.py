@@ -21,7 +21,7 @@ def check_mus(keep: float) -> float:
 
 def bernoulli(count: int, keep: float, votes: int, rng: np.random.Generator) -> np.ndarray:
     """(votes, count): each mask keeps each feature with chance `keep`."""
-    return rng.random((count, votes)).T < keep
+    return keep > rng.random((count, votes)).T
 
 
 def mus(count: int, keep: float, rng: np.random.Generator) -> np.ndarray:
