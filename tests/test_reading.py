@@ -93,6 +93,35 @@ def test_outputs(form, chunk_size, plain):
     same(scalars(model, PLAIN, cheap(chunk_size=chunk_size)), plain, 1e-4)
 
 
+class WantsLabels(Calls):
+    def forward(self, pixel_values, labels):
+        logits = self.net(pixel_values)
+        return None if labels is None else F.cross_entropy(logits, labels), logits
+
+
+class WantsBatch(Calls):
+    def forward(self, batch):
+        return self.net(batch["pixel_values"])
+
+
+@pytest.mark.parametrize("kind", [WantsLabels, WantsBatch])
+def test_ways_to_take_a_dict_batch(kind, plain):
+    same(scalars(kind(None), [{"pixel_values": X, "labels": Y}]), plain)
+
+
+def test_a_second_input_is_named_by_the_adapter():
+    class Two(Calls):
+        def forward(self, x, offset):
+            return self.net(x) + offset
+
+    offset, adapter = (
+        toys.images(9)[:, :, 0, 0],
+        xai.Adapter(unpack=lambda b: ({"x": b[0], "offset": b[1]}, b[2])),
+    )
+    found = calibration(Two(None), [(X, offset, Y)], adapter=adapter)
+    assert found["calibration/id/nll"] == pytest.approx(F.cross_entropy(Two(None)(X, offset), Y).item())
+
+
 def test_a_guess_between_outputs_is_pointed_out():
     with pytest.warns(UserWarning, match=r"`output\[0\]` is audited"):
         calibration(Calls(OUTPUTS["projection_first"]), [X])

@@ -128,6 +128,7 @@ BODIES = {
     "no_grad": lambda model, body, x: torch.no_grad()(body)(x),
     "detach": lambda model, body, x: body(x).detach(),
     "inference_mode": lambda model, body, x: torch.inference_mode()(body)(x).clone(),
+    "one_branch_under_no_grad": lambda model, body, x: torch.no_grad()(body)(x) + 0 * x.sum(),
     "frozen": lambda model, body, x: body.requires_grad_(False)(x),
     "reentrant_checkpoint": lambda model, body, x: checkpoint(body, x, use_reentrant=True),
     "checkpoint": lambda model, body, x: checkpoint(body, x, use_reentrant=False),
@@ -150,6 +151,26 @@ def test_lazy_weights_made_under_inference_mode():
     plain = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(784, 3))
     plain.load_state_dict(model.net.state_dict())
     same(found, scalars(plain, VAL))
+
+
+def test_a_lazy_layer_that_is_never_called():
+    model, audits = Lit(), cheap()
+    model.spare = nn.LazyLinear(2)
+    fit(*audits, model=model)
+    same(audits[0].report.scalars(), scalars(model.net, VAL))
+
+
+def test_a_model_that_updates_itself_under_no_grad_stays_out_of_the_graph():
+    def clamped(model, body, x):
+        with torch.no_grad():
+            body[0].weight.clamp_(-9, 9)
+            model.total.add_(x.mean())
+        return body(x)
+
+    model = Wrapped(clamped)
+    model.register_buffer("total", torch.zeros(()))
+    same(scalars(model, VAL), scalars(toys.cnn(), VAL))
+    assert model.total == 0 and not model.total.requires_grad
 
 
 def test_compiled_module():

@@ -10,7 +10,7 @@ from lightning_xai.audits.stability import SoftStability
 def default_callbacks(**common: Any) -> list[Audit]:
     """Drift, calibration, stability and fidelity, all with the same common settings.
 
-    Those that have no meaning for the model, as calibration has none for a regressor, are left out with a note.
+    One with no meaning for the model, as calibration has none for a regressor, is left out with a note.
     A `name` goes in front of each one's key prefix, and `explainers` go to the two that take them.
     """
     name, explainers = common.pop("name", None), common.pop("explainers", None)

@@ -29,7 +29,7 @@ def forget(trainer: Any, audits: "list[Audit]") -> None:
 def check_aligned(trainer: Any, audit: "Audit") -> None:
     every = audit.every_n_epochs or 1
     for key, watcher in watched(trainer, audit):
-        stale = f"{type(watcher).__name__} monitors {key!r} when the audit has not run, so it would act on stale scores."
+        stale = f"{type(watcher).__name__} monitors {key!r} between audits, so it would act on stale scores."
         if getattr(watcher, "_every_n_train_steps", 0) or getattr(watcher, "_train_time_interval", None):
             raise ValueError(
                 f"{stale} Drop its `every_n_train_steps` or `train_time_interval`: it then saves after each "
@@ -39,8 +39,8 @@ def check_aligned(trainer: Any, audit: "Audit") -> None:
         between = (trainer.enable_validation and trainer.check_val_every_n_epoch) or 1
         if period % every and between % every:
             raise ValueError(
-                f"{stale} Set `check_val_every_n_epoch={every}` on the Trainer, drop the audit's `every_n_epochs`, "
-                f"or give a ModelCheckpoint `every_n_epochs={every}`."
+                f"{stale} Set `check_val_every_n_epoch={every}` on the Trainer, drop the audit's "
+                f"`every_n_epochs`, or give a ModelCheckpoint `every_n_epochs={every}`."
             )
 
 

@@ -167,7 +167,7 @@ class Session:
 
     @contextmanager
     def _holding_failure(self) -> Iterator[None]:
-        """In `fit` a failure waits for validation to end, when the training weights are back and can be saved."""
+        """In `fit` a failure waits for validation to end, when the training weights are back to be saved."""
         try:
             yield
         except Exception as error:
@@ -185,7 +185,7 @@ class Session:
         folder = surroundings.log_folder(self.trainer) if self.trainer.is_global_zero else None
         path = self.trainer.strategy.broadcast(folder) / f"rescue-step{self.trainer.global_step}.ckpt"
         self.trainer.save_checkpoint(path, weights_only=False)
-        note = f"An audit failed, and training so far is saved. Resume with `trainer.fit(..., ckpt_path={str(path)!r})`."
+        note = f"An audit failed. Training is saved: resume with `fit(..., ckpt_path={str(path)!r})`."
         if len(error.args) == 1 and isinstance(error.args[0], str):
             error.args = (f"{error.args[0]}\n{note}",)
         else:

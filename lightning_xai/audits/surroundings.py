@@ -77,8 +77,8 @@ def check_data(data: Any, shifts: Mapping[str, Shift] | None) -> None:
     sources = [data, *(shift.loader for shift in (shifts or {}).values() if isinstance(shift, Loaded))]
     if any(isinstance(source, Iterator) for source in sources):
         raise TypeError(
-            "An audit in a Trainer reads its data more than once, and was given an iterator that can be read only "
-            "once. Give a DataLoader, or a list of batches."
+            "An audit in a Trainer reads its data more than once, and was given an iterator that can be "
+            "read only once. Give a DataLoader, or a list of batches."
         )
 
 

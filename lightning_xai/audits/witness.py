@@ -68,12 +68,14 @@ class Witness:
         theirs = [moments for layer, moments in self.seen if layer == name]
         if not theirs:
             return [
-                f"Your step runs `{self.seen[0][0]}`, while the audits call `forward`, which runs `{name}`. To audit "
-                "the weights that the step uses, add `adapter=Adapter(forward=lambda model, inputs: ...)`."
+                f"Your step runs `{self.seen[0][0]}`, while the audits call `forward`, which runs `{name}`. "
+                "To audit the weights that the step uses, add `adapter=Adapter(forward=lambda model, "
+                "inputs: ...)`."
             ]
         if all((moments - ours).norm() > 0.02 * ours.norm() for moments in theirs):
             return [
-                "Your step changes the inputs before it calls the model, and the audits do not, so their numbers are "
-                "about other inputs. Repeat the change in `adapter=Adapter(forward=lambda model, inputs: ...)`."
+                "Your step changes the inputs before it calls the model, and the audits do not, so their "
+                "numbers are about other inputs. Repeat the change in `adapter=Adapter(forward=lambda "
+                "model, inputs: ...)`."
             ]
         return []

@@ -35,7 +35,7 @@ class Adapter:
 
     Args:
         forward: `lambda model, inputs: output`, or the name of the model's method or submodule to call.
-        unpack: `lambda batch: (inputs, labels)`. Inputs are a tensor or a mapping of tensors; labels may be None.
+        unpack: `lambda batch: (inputs, labels)`. Inputs are a tensor or a dict of them; labels may be None.
         output: What the output is: `logits`, `probabilities` or `regression`.
         mean: The mean that images were normalised by, one number or one for each channel.
         std: Likewise their standard deviation.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.engine.adapter import Adapter
+from lightning_xai.engine.adapter import LABEL_KEYS, Adapter
 from lightning_xai.engine.reading import ends_in_affine_layer
 from lightning_xai.features.inputs import Inputs
 
@@ -47,6 +47,14 @@ def ways_to_call(model: nn.Module, adapter: Adapter, sample: Inputs) -> Iterator
 def _ways_with_mapping(function: Callable[..., Any], sample: Inputs) -> Iterator[Call]:
     parameters = _parameters(function)
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+    # A `forward` that also computes the loss may insist on its labels.
+    if unfilled := [
+        name
+        for name in LABEL_KEYS
+        if name in parameters and parameters[name].default is inspect.Parameter.empty
+    ]:
+        function = partial(function, **dict.fromkeys(unfilled))
 
     def by_name(names: list[str]) -> Call:
         return lambda inputs: function(
@@ -137,7 +145,7 @@ def output_reader(
         keys = [key for key in keys if width[key] in widths] or keys
     key, doubt = keys[0], None
     if len({width[other] for other in keys} - {1}) > 1:
-        doubt = f"The model has several outputs, and `output[{key!r}]` is audited. For another, add {FORWARD_LINE}."
+        doubt = f"Of several outputs, `output[{key!r}]` is audited. For another, add {FORWARD_LINE}."
     return (lambda output: _fields(output)[key]), doubt
 
 

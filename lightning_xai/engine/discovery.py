@@ -107,7 +107,7 @@ def find_normalisation(loader: Any, datamodule: Any, values: Tensor) -> Normalis
 
 
 def fit_normalisation(pixels: Tensor, values: Tensor) -> Normalisation | None:
-    """The normalisation that a batch hook applied, found by regressing each channel's pixels on its values."""
+    """The normalisation that a batch hook applied, from regressing each channel's pixels on its values."""
     if pixels.shape != values.shape:
         return None
     keep = (pixels.isfinite() & values.isfinite()).flatten(1).all(1)

@@ -18,7 +18,7 @@ from lightning_xai.engine.isolation import isolated
 from lightning_xai.engine.passes import Job, Pass
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.splits import check_shifts
-from lightning_xai.engine.subject import device_of
+from lightning_xai.engine.subject import device_of, weights_of
 from lightning_xai.reporting.report import Report
 from lightning_xai.seeding import CPU
 from lightning_xai.shifts.kinds import Shift, check_loader
@@ -160,7 +160,7 @@ def _about(run: Run) -> dict[str, Any]:
     plain = str | int | float | bool | None
     return {
         "model": type(model).__name__,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "parameters": sum(parameter.numel() for parameter in weights_of(model)),
         "hyperparameters": {
             str(name): value
             for name, value in dict(getattr(model, "hparams", {})).items()

@@ -47,7 +47,8 @@ def isolated(model: nn.Module, device: torch.device) -> Iterator[None]:
             if not is_out_of_memory(error):
                 raise
             raise torch.OutOfMemoryError(
-                "The audit ran out of memory. Lower `chunk_size`, the most inputs in one model call: try `chunk_size=8`."
+                "The audit ran out of memory. Lower `chunk_size`, the most inputs in one model call: try "
+                "`chunk_size=8`."
             ) from error
 
 

@@ -12,7 +12,8 @@ from lightning_xai.features.base import widen
 UNPACK_LINE = "`adapter=Adapter(unpack=lambda batch: (inputs, labels))`"
 AMBIGUOUS = (
     "The model's one output lies in [0, 1] for every sample, so it may be a logit or a probability. Add "
-    '`adapter=Adapter(output="probabilities")` if it ends in a sigmoid, else `adapter=Adapter(output="logits")`.'
+    '`adapter=Adapter(output="probabilities")` if it ends in a sigmoid, else '
+    '`adapter=Adapter(output="logits")`.'
 )
 
 
@@ -57,30 +58,33 @@ class Reading:
         if not self.classifies:
             if rows.shape[1] != self.width:
                 raise ValueError(
-                    f"The labels of {split!r} have {rows.shape[1]} columns and the regressor has {self.width}. "
-                    f"Pick them out with {UNPACK_LINE}."
+                    f"The labels of {split!r} have {rows.shape[1]} columns and the regressor has "
+                    f"{self.width}. Pick them out with {UNPACK_LINE}."
                 )
             return widen(rows)
         classes = _classes(rows, self)
         if classes is None:
             raise ValueError(
-                f"The labels of {split!r}, shaped {tuple(labels.shape)}, are not class numbers, one-hot rows or "
-                'soft rows. For a regressor add `adapter=Adapter(output="regression")`. Several labels for each '
-                f"sample are not supported; to audit one of them, or to pick out other labels, use {UNPACK_LINE}."
+                f"The labels of {split!r}, shaped {tuple(labels.shape)}, are not class numbers, one-hot rows "
+                'or soft rows. For a regressor add `adapter=Adapter(output="regression")`. Several labels '
+                "for each sample are not supported; to audit one of them, or to pick out other labels, use "
+                f"{UNPACK_LINE}."
             )
         if int(classes.max()) >= self.classes:
             raise ValueError(
-                f"{split!r} has the label {int(classes.max())}, but the model's classes are 0 to {self.classes - 1}. "
-                "Declare data of other classes as `Novel(loader)`. If these are the model's classes, renumber them "
-                f'with {UNPACK_LINE}; if they are quantities, add `adapter=Adapter(output="regression")`.'
+                f"{split!r} has the label {int(classes.max())}, but the model's classes are 0 to "
+                f"{self.classes - 1}. Declare data of other classes as `Novel(loader)`. If these are the "
+                f"model's classes, renumber them with {UNPACK_LINE}; if they are quantities, add "
+                '`adapter=Adapter(output="regression")`.'
             )
         return classes
 
 
 def _rows(labels: Any, count: int) -> Tensor:
     if not isinstance(labels, Tensor) or labels.shape[:1] != (count,):
+        found = getattr(labels, "shape", type(labels).__name__)
         raise TypeError(
-            f"Labels must be a tensor with a row for each sample, not {getattr(labels, 'shape', type(labels).__name__)}. "
+            f"Labels must be a tensor with a row for each sample, not {found}. "
             f"Convert them, or give None, with {UNPACK_LINE}."
         )
     return labels.reshape(count, -1)

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.engine import discovery
+from lightning_xai.engine import discovery, guesses
 from lightning_xai.engine.adapter import Adapter
 from lightning_xai.engine.gallery import Gallery
 from lightning_xai.engine.host import Host
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.reading import (
     AMBIGUOUS,
-    UNPACK_LINE,
     Reading,
     ends_in_affine_layer,
     likely_widths,
@@ -69,7 +68,9 @@ class Run(Setting):
         super().__init__(subject, self.first.inputs, seed)
         subject.reading = self._read()
         self.labelled = subject.reading.labels(self.first.labels, len(self.sample), CLEAN) is not None
-        self._check_reading()
+        self.notes += guesses.notes(subject, self.labelled or adapter.unpack is not None)
+        if self._given_as == torch.uint8 and adapter.forward is None:
+            guesses.check_bytes_as_floats(subject)
         self.batch_size = 2 * -(-max(subject.chunk_size, default_chunk(self.sample, host.device)) // 2)
         self._held: list[Probe] = []
         self._known_outputs: dict[int, tuple[Tensor, Tensor]] = {}
@@ -126,27 +127,8 @@ class Run(Setting):
             raise ValueError(AMBIGUOUS)
         return reading or Reading("logits", 1)
 
-    def _check_reading(self) -> None:
-        """Say where a guess was made that could be wrong without any error."""
-        subject, sample = self.subject, self.subject.sample
-        if subject.doubt:
-            self.note(subject.doubt)
-        unused = [name for name, extra in sample.extras.items() if extra.ndim == 1]
-        if unused and not self.labelled and self.adapter.unpack is None:
-            self.note(f"No labels were found in the batch. If they are among {unused}, add {UNPACK_LINE}.")
-        if self._given_as == torch.uint8 and self.adapter.forward is None:
-            try:
-                as_given = subject.outputs(sample.with_values(sample.values.byte()), exact=True)
-            except (RuntimeError, TypeError):
-                return
-            if not torch.allclose(as_given, subject.sample_outputs, rtol=1e-2, atol=1e-3, equal_nan=True):
-                raise ValueError(
-                    "The model treats uint8 inputs differently from the same values as floats, which gradients need. "
-                    "If it scales only integers, add `adapter=Adapter(forward=lambda model, x: model(x / 255))`."
-                )
-
     def release(self) -> None:
-        """Runs and probes refer to each other, so their tensors would otherwise wait for the cycle collector."""
+        """Runs and probes refer to each other, so their tensors would wait for the cycle collector."""
         self._held.clear()
         self._known_outputs.clear()
         self.subject.release()
@@ -222,7 +204,7 @@ class Run(Setting):
     def read_ahead(
         self, observe: Callable[[Probe], dict[str, Tensor]], count: int, loader: Iterable[Any] | None = None
     ) -> Rows:
-        """For fitting before the pass: `observe` of the first clean samples, or a loader's, from all ranks."""
+        """For fitting before the pass: `observe` of the first clean samples, or a loader's, on all ranks."""
         parts = []
         if loader is not None:
             samples = self.open(loader, "fit_on", count, like_clean=True)

@@ -145,8 +145,9 @@ class Indexed(Samples):
             inputs, labels = self.read(raw)
             if len(inputs) != len(position):
                 raise ValueError(
-                    f"The loader turned {len(position)} samples into {len(inputs)} inputs, so they cannot be told "
-                    "apart. Pass its batches as a list, `list(loader)`, or a loader that gives one input per sample."
+                    f"The loader turned {len(position)} samples into {len(inputs)} inputs, so they cannot be "
+                    "told apart. Pass its batches as a list, `list(loader)`, or a loader that gives one "
+                    "input per sample."
                 )
             slots = self.order[position]
             numbered = isinstance(self.keys[0], int)

@@ -35,7 +35,7 @@ class Setting:
 
     def __init__(self, subject: Subject, sample: Inputs, seed: int) -> None:
         self.subject, self.sample, self.seed = subject, sample, seed
-        # The explainers that share one backward pass, each with the number of samples that it will be asked for.
+        # The explainers that share one backward pass, each with how many samples it will be asked for.
         self.readers: list[tuple[Reader, int]] = []
 
     @cached_property

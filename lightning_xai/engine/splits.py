@@ -70,8 +70,8 @@ class Split:
             raise ValueError(f"The shift {self.name!r} needs images. For other inputs use `Transform(fn)`.")
         if type(self.shift) is Loaded:
             run.note(
-                f"The labels of {self.name!r} are not used. Declare its kind as `Paired(loader)`, `Unpaired(loader)` "
-                "or `Novel(loader)` in `shifts` to get accuracy and ECE."
+                f"The labels of {self.name!r} are not used. Declare its kind as `Paired(loader)`, "
+                "`Unpaired(loader)` or `Novel(loader)` in `shifts` to get accuracy and ECE."
             )
         if isinstance(self.shift, Loaded):
             self.samples = run.open(
@@ -92,8 +92,8 @@ class Split:
 
     def _misaligned(self, reason: str) -> ValueError:
         return ValueError(
-            f"The paired loader {self.name!r} and the clean loader do not line up: {reason}. Give a twin of each "
-            "clean sample in the same order, or declare it as `Unpaired(loader)`."
+            f"The paired loader {self.name!r} and the clean loader do not line up: {reason}. Give a twin of "
+            "each clean sample in the same order, or declare it as `Unpaired(loader)`."
         )
 
     def probe(self, run: Run, clean: Probe | None, batch: Batch | None) -> Probe:
@@ -118,7 +118,7 @@ class Split:
 
 
 def probes(run: Run, splits: list[Split], count: int) -> Iterator[tuple[Split | None, Probe]]:
-    """Batches are the outer loop and shifts the inner, so one clean map serves every twin and is then dropped."""
+    """Batches are the outer loop and shifts the inner: one clean map serves every twin and is dropped."""
     loaded = [split for split in splits if split.samples is not None]
     feeds = {
         id(split): split.samples.batches(run.positions(split.samples, split.count), len(loaded))

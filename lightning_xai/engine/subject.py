@@ -31,6 +31,11 @@ def device_of(model: nn.Module, default: torch.device) -> torch.device:
     return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), default)
 
 
+def weights_of(model: nn.Module) -> list[nn.Parameter]:
+    """A lazy layer that is never called has none yet."""
+    return [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+
+
 def default_chunk(inputs: Inputs, device: torch.device) -> int:
     """Enough inputs to keep the device busy, and few enough for their gradients to fit in it."""
     size, cpu = inputs.values[0].numel(), device.type == "cpu"
@@ -72,7 +77,9 @@ class Subject:
         self.sample = (sample[finite] if finite.any() else sample)[: min(4, self.chunk_size)]
         self._casts: dict[torch.dtype, modes.Swap] = {}
         self._mends: list[TorchFunctionMode] = []
-        self._keep_graph = self._thawed = False
+        self._thawed = False
+        self._no_grad = modes.NoticeNoGrad()
+        self._keep_graph: modes.KeepGraph | None = None
         self._find_call(adapter, widths)
 
     def _find_call(self, adapter: Adapter, widths: Collection[int]) -> None:
@@ -81,7 +88,7 @@ class Subject:
             self._call = call
             try:
                 with torch.enable_grad():
-                    output = self._invoke(self.sample, self.precision.exact)
+                    output = self._invoke(self.sample, self.precision.exact, self._no_grad)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -91,14 +98,14 @@ class Subject:
                 # Which output feeds which shows in the graph, and a frozen model builds none by itself.
                 traced = self.sample.with_values(self.sample.values.detach().requires_grad_())
                 with torch.enable_grad(), suppress(RuntimeError):
-                    output = self._invoke(traced, self.precision.exact, modes.KeepGraph())
+                    output = self._invoke(traced, self.precision.exact, modes.KeepGraph(self.model, True))
             self._pick, self.doubt = calling.output_reader(output, len(self.sample), widths)
             self.sample_outputs = widen(self._pick(output)).reshape(len(self.sample), -1)
             return
         raise RuntimeError(
-            f"Calling the model on inputs of shape {tuple(self.sample.restore(self.sample.values).shape)} failed: "
-            f"{errors[0]}\nIf your steps reshape or unpack the batch first, say so with {calling.FORWARD_LINE} "
-            "or `Adapter(unpack=lambda batch: (inputs, labels))`."
+            f"Calling the model on inputs of shape {tuple(self.sample.restore(self.sample.values).shape)} "
+            f"failed: {errors[0]}\nIf your steps reshape or unpack the batch first, say so with "
+            f"{calling.FORWARD_LINE} or `Adapter(unpack=lambda batch: (inputs, labels))`."
         ) from errors[0]
 
     def _invoke(self, inputs: Inputs, precision: Precision, mode: TorchFunctionMode | None = None) -> Any:
@@ -117,7 +124,7 @@ class Subject:
             for mend in self._mends:
                 stack.enter_context(mend)
             if self._keep_graph and torch.is_grad_enabled():
-                stack.enter_context(modes.KeepGraph())
+                stack.enter_context(self._keep_graph)
             if mode is not None:
                 stack.enter_context(mode)
             if (embedded := inputs.embedded) is not None:
@@ -199,8 +206,12 @@ class Subject:
 
     @cached_property
     def _differentiable(self) -> bool:
+        if self._no_grad.noticed:
+            # With one branch cut off there would still be a gradient, but not the model's.
+            self._keep_graph = modes.KeepGraph(self.model, through_detach=False)
+            vars(self).pop("_probed", None)
         if self._probed[1] is None:
-            self._keep_graph = True
+            self._keep_graph = modes.KeepGraph(self.model, through_detach=True)
             del self._probed
         return self._probed[1] is not None
 
@@ -229,7 +240,7 @@ class Subject:
     @cached_property
     def view(self) -> View | None:
         """The fastest view that gives the model's own outputs and gradients, if any does."""
-        weights = [p for p in self.model.parameters() if p.ndim == 4 or self.precision.mixed]
+        weights = [p for p in weights_of(self.model) if p.ndim == 4 or self.precision.mixed]
         if sum(p.numel() for p in weights) < VIEW_WEIGHTS:
             return None
         outputs, gradient, survey = self._probed

@@ -49,8 +49,9 @@ class Inputs:
             native = extras.pop(key) if key is not None else native
         if not isinstance(native, Tensor) or native.ndim == 0:
             raise TypeError(
-                f"The model's input must be a batched tensor or a mapping of them, not {type(native).__name__}. "
-                "Say how to split a batch: `adapter=Adapter(unpack=lambda batch: (inputs, labels))`."
+                "The model's input must be a batched tensor or a mapping of them, not "
+                f"{type(native).__name__}. Say how to split a batch: `adapter=Adapter(unpack=lambda batch: "
+                "(inputs, labels))`."
             )
         extras = {name: value for name, value in extras.items() if value.shape[:1] == native.shape[:1]}
         layout: Layout = "as_is"

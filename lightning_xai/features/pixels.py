@@ -11,8 +11,8 @@ from lightning_xai.features.base import widen
 SLACK = 0.1
 
 UNKNOWN = (
-    "The images are not in [0, 1] and their normalisation was not found, so they cannot be corrupted as pixels. "
-    "Add `adapter=Adapter(mean=(...), std=(...))` with the values that you normalise by."
+    "The images are not in [0, 1] and their normalisation was not found, so they cannot be corrupted as "
+    "pixels. Add `adapter=Adapter(mean=(...), std=(...))` with the values that you normalise by."
 )
 
 
