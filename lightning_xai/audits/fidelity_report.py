@@ -8,6 +8,7 @@ from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Shape
 
 # Linearity within this distance of the clean split's counts as about unchanged.
 UNCHANGED = 0.1
+MIN_CEILING = 0.3
 
 
 def describe(summary: Summary) -> Iterable[Shape]:
@@ -37,6 +38,13 @@ def describe(summary: Summary) -> Iterable[Shape]:
 def _findings(summary: Summary, gap: str, label: str) -> Iterable[Finding]:
     clean, clean_gap, ceiling = (summary.get(CLEAN, name) for name in ("linearity", gap, "ceiling"))
     if clean is None:
+        return
+    if below(ceiling, MIN_CEILING):
+        yield Finding(
+            "note",
+            f"{clean.n} samples are too few to judge linearity on these inputs: even an exactly linear model "
+            f"would read under {MIN_CEILING}. Raise `max_samples`, or give more data as `fit_on`.",
+        )
         return
     yield Finding(
         "note",

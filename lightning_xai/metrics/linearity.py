@@ -84,7 +84,12 @@ def linearity(truth: np.ndarray, squared_error: np.ndarray) -> Estimate | None:
     if spread.mean() <= 1e-12 * np.square(truth).sum(1).mean():
         return None
     ratio = squared_error.mean() / spread.mean()
-    return around(1 - ratio, (squared_error - ratio * spread) / spread.mean(), high=1)
+    found = around(1 - ratio, (squared_error - ratio * spread) / spread.mean(), high=1)
+    if found.low is None or found.high is None:
+        return found
+    # The means are estimated too. Without this, a surrogate that is only a mean has an interval of no width.
+    slack = 2 * float(ratio) / found.n
+    return found._replace(low=found.low - slack, high=min(1.0, found.high + slack))
 
 
 def rmse(squared_error: np.ndarray) -> tuple[float, np.ndarray]:

@@ -85,13 +85,13 @@ class Guarantee:
             raise ValueError(f'`sampling` must be "sequential" or "fixed", not {self.sampling!r}.')
 
     def plan(self, sets: int) -> Plan:
-        """The plan for a rate over this many sets. They are all listed if it could not stop sooner."""
+        """The plan for a rate over this many sets. They are all listed if that costs about as little."""
         fixed = self.sampling == "fixed" or hoeffding_draws(self.epsilon, self.delta) > MAX_SEQUENTIAL_DRAWS
         if fixed:
             plan = fixed_plan(hoeffding_draws(self.epsilon, self.delta))
         else:
             plan = sequential_plan(self.epsilon, self.delta)
-        if sets <= plan.next_look(0, 0):
+        if sets <= max(plan.next_look(0, 0), plan.looks[-1] // 2):
             return fixed_plan(sets, sets)
         return plan if fixed or sets > MAX_POPULATION else sequential_plan(self.epsilon, self.delta, sets)
 
