@@ -39,13 +39,11 @@ def measure(csv, runs, seed):
             ["fit", "--config=california_housing", *(f"--{key}={value}" for key, value in options.items())]
         )
     data = xai.CSVDataModule(csv, "MedHouseVal", "MedInc", split_seed=seed)
-    train = data.loader(data.dataset("train"))
-    audit = xai.SurrogateFidelity(fit_on=train, max_samples=len(data.frame))
+    audit = xai.SurrogateFidelity(fit_on=data.loader(data.dataset("train")), max_samples=len(data.frame))
+    # The paper scores the middle on the very rows that both models were fitted to.
+    shifts = data.shifts | {"train": xai.Unpaired(data.loader(data.dataset("train")))}
     model = xai.MLPRegressor.load_from_checkpoint(checkpoint)
-    held_out = xai.Report.load(runs / f"seed-{seed}" / "xai" / "test").table()
-    # The paper scores the middle on the rows that the network was trained on.
-    trained_on = xai.evaluate(model, train, [audit], shifts={}).table().assign(split="train")
-    return pd.concat([held_out, trained_on]).query("audit == 'fidelity'")
+    return xai.evaluate(model, data.test_dataloader(), [audit], shifts=shifts).table()
 
 
 def main():

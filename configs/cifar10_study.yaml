@@ -21,3 +21,4 @@ trainer:
     - class_path: lightning_xai.SanityChecks
     - class_path: lightning_xai.AttributionStats
     - class_path: lightning_xai.Faithfulness
+    - class_path: lightning_xai.EarlyWarning

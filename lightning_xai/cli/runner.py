@@ -134,7 +134,7 @@ class Runner(LightningCLI):
         logger = own.trainer.logger
         if logger is True or getattr(logger, "class_path", "").endswith(".WandbLogger"):
             kwargs["logger"] = self._wandb_logger({} if logger is True else logger.init_args.as_dict())
-        trainer = super().instantiate_trainer(**kwargs, default_root_dir=self.folder)
+        trainer: Any = super().instantiate_trainer(**kwargs, default_root_dir=self.folder)
         trainer.callbacks.insert(0, SaveConfig(config, self.folder))
         for saver in trainer.checkpoint_callbacks:
             saver.dirpath = saver.dirpath or os.path.realpath(self.folder / CHECKPOINTS)
@@ -208,7 +208,7 @@ class Runner(LightningCLI):
 
 def _import_named_classes(args: list[str]) -> None:
     """The parser knows a class by its bare name, as in `--trainer.callbacks+=Calibration`, once imported."""
-    for name in lightning_xai.__all__:
+    for name in dir(lightning_xai):
         if any(name in arg or arg in ("-h", "--help") for arg in args):
             getattr(lightning_xai, name)
 

@@ -118,7 +118,7 @@ class ImageFolderDataModule(ShiftDataModule):
     def match(self, model: nn.Module | None, training: bool = False) -> None:
         """Take the model's preprocessing and class names, or give it the folders'. A Trainer does this."""
         self._preprocessing = getattr(model, "preprocessing", IMAGENET)
-        published = [] if training else getattr(model, "published_names", list)()
+        published: list[list[str]] = [] if training else getattr(model, "published_names", list)()
         self._published = bool(published)
         learn = getattr(model, "learn_classes", None)
         blank = model is None or training or (learn is not None and getattr(model, "untrained", False))
@@ -179,7 +179,7 @@ class ImageFolderDataModule(ShiftDataModule):
         settings = dict(self._preprocessing)
         if self.image_size:
             settings["input_size"] = (3, self.image_size, self.image_size)
-        transform = create_transform(**settings, is_training=training, scale=(0.5, 1.0), color_jitter=None)
+        transform = create_transform(**settings, is_training=training, scale=(0.5, 1.0), color_jitter=0.0)
         labels = None
         if labelled:
             outputs = match_outputs(

@@ -44,7 +44,7 @@ class ReloadCheck(Callback):
             self._expected[trainer.global_step] = self._outputs(pl_module, self._inputs)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.is_global_zero or trainer.fast_dev_run:
+        if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         saver = trainer.checkpoint_callback
         path = getattr(saver, "last_model_path", "") or getattr(saver, "best_model_path", "")
@@ -78,9 +78,8 @@ class ReloadCheck(Callback):
         model.eval()
         try:
             with torch.no_grad():
-                return model(
-                    inputs.to(model.device, model.dtype if inputs.is_floating_point() else None)
-                ).cpu()
+                inputs = inputs.to(model.dtype) if inputs.is_floating_point() else inputs
+                return model(inputs.to(model.device)).cpu()
         finally:
             for module, flag in flags.items():
                 module.training = flag
