@@ -4,9 +4,12 @@ python benchmarks/california.py [--csv california_housing.csv] [--runs runs/cali
 """
 
 import argparse
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
+from sklearn.linear_model import Ridge
+from sklearn.metrics import r2_score, root_mean_squared_error
 
 import lightning_xai as xai
 from lightning_xai.cli import main as command
@@ -39,11 +42,23 @@ def measure(csv, runs, seed):
             ["fit", "--config=california_housing", *(f"--{key}={value}" for key, value in options.items())]
         )
     data = xai.CSVDataModule(csv, "MedHouseVal", "MedInc", split_seed=seed)
+    model = xai.MLPRegressor.load_from_checkpoint(checkpoint).requires_grad_(False)
     audit = xai.SurrogateFidelity(fit_on=data.loader(data.dataset("train")), max_samples=len(data.frame))
-    # The paper scores the middle on the very rows that both models were fitted to.
-    shifts = data.shifts | {"train": xai.Unpaired(data.loader(data.dataset("train")))}
-    model = xai.MLPRegressor.load_from_checkpoint(checkpoint)
-    return xai.evaluate(model, data.test_dataloader(), [audit], shifts=shifts).table()
+    audited = xai.evaluate(model, data.test_dataloader(), [audit], shifts=data.shifts).table()
+    return pd.concat([audited.assign(surrogate="audit"), as_published(model, data).assign(surrogate="paper")])
+
+
+def as_published(model, data):
+    """The paper's fixed ridge. It also scores the rows that it was fitted to, which the audit never does."""
+    train, _ = data.dataset("train").tensors
+    ridge = Ridge(alpha=0.01).fit(train, model(train))
+    rows = []
+    for split in ROWS:
+        inputs, targets = data.dataset("test" if split == "id" else split).tensors
+        f, g = model(inputs), ridge.predict(inputs)
+        values = r2_score(f, g), root_mean_squared_error(targets, f), root_mean_squared_error(targets, g)
+        rows += [(split, stat, value) for stat, value in zip(STATS, values, strict=True)]
+    return pd.DataFrame(rows, columns=["split", "stat", "value"])
 
 
 def main():
@@ -53,11 +68,13 @@ def main():
     parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args()
     results = pd.concat(measure(args.csv, args.runs, seed) for seed in range(args.seeds))
-    summary = results.groupby(["split", "stat"])["value"].agg(["mean", "std"])
-    print("| Rows |", " | ".join(STATS.values()), "| Published |\n|" + " --- |" * 5)
-    for split, label in ROWS.items():
-        cells = ["{:.3f} ({:.3f})".format(*summary.loc[split, stat]) for stat in STATS]
-        print(f"| {label} |", " | ".join(cells), "|", " / ".join(map(str, PUBLISHED.get(split, ()))), "|")
+    summary = results.groupby(["surrogate", "split", "stat"])["value"].agg(["mean", "std"])
+    print("| Surrogate | Rows |", " | ".join(STATS.values()), "| Published |\n|" + " --- |" * 6)
+    for surrogate, split in product(("audit", "paper"), ROWS):
+        if (surrogate, split) != ("audit", "train"):
+            cells = ["{:.3f} ({:.3f})".format(*summary.loc[surrogate, split, stat]) for stat in STATS]
+            published = " / ".join(map(str, PUBLISHED.get(split, ())))
+            print("|", " | ".join([surrogate, ROWS[split], *cells, published]), "|")
 
 
 if __name__ == "__main__":
