@@ -76,9 +76,9 @@ def test_the_spectrum_is_scipys_cosine_transform():
     image = normal(1, 1, 8, 8)
     sizes = np.abs(fft.dctn(image[0, 0].numpy(), norm="ortho"))
     floor = spectrum.FLOOR * image.numpy().std() + 1e-6
-    found = spectrum.image_statistics(image)[0, :25].reshape(5, 5)
+    found = spectrum.texture(image).reshape(5, 5)
     assert found[1, 4] == pytest.approx(np.log(sizes[1:3, 7].mean() + floor))
-    assert spectrum.image_statistics(torch.zeros(2, 3, 4, 5)).isfinite().all()
+    assert spectrum.texture(torch.zeros(2, 3, 4, 5)).isfinite().all()
 
 
 @settings(derandomize=True, max_examples=50, deadline=None, database=None)
@@ -113,6 +113,13 @@ def test_the_split_test_finds_a_shift_too_small_for_single_samples():
     found, sketch = scorer.score({"input": normal(256, 30, seed=2) + 0.12})
     assert (scorer.p_values(found[SCORE]) <= 0.05).double().mean() < 0.12
     assert scorer.shift_p_value(sketch) == 0.001
+
+
+def test_one_wild_clean_sample_does_not_blind_a_view():
+    clean = normal(200).square().sort().values
+    spoilt = torch.cat([clean[:-1], torch.tensor([1e12])])
+    far = torch.tensor([30.0]).double()
+    assert novelty.surprise(far, spoilt) == novelty.surprise(far, clean) > 10
 
 
 def test_the_audits_rates_hold_over_seeds_where_twins_equal_the_clean_samples():

@@ -77,7 +77,7 @@ class EarlyWarning(Audit):
             "auroc_msp": "The same for the model's own confidence, which costs nothing.",
             "auroc_activations": "The same for this detector with no gradients: explanations add the rest.",
             # Not `p_value`: a ladder's headline stats are averaged, and a mean of p-values is not one.
-            "alarm": "1 where the split as a whole differs from clean data, by the test in `p_value`.",
+            "alarm": "1 where the split as a whole differs from clean data, by a permutation test.",
         }
 
     def settings(self) -> dict[str, Any]:

@@ -71,8 +71,8 @@ def _findings(summary: Summary, rate: float) -> Iterable[Finding]:
         worst = min(missed, key=lambda caught: caught.value)
         yield Finding(
             "warning",
-            f"Most failures on {listed(caught.split for caught in missed)} go unflagged: on {worst.split} "
-            f"the detector catches {told(worst, '.0%')}. Do not rely on single flags there.",
+            f"Most failures on {listed(caught.split for caught in missed)} go unflagged: the detector "
+            f"catches as few as {told(worst, '.0%')}. Do not rely on single flags there.",
         )
     if beaten := [s for s in tests if above(summary.get(s, "auroc_msp"), summary.get(s, "auroc"))]:
         yield Finding("warning", f"The model's own confidence is the better detector on {listed(beaten)}.")

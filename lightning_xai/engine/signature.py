@@ -16,7 +16,7 @@ from lightning_xai.explainers.trace import Reader, Trace
 from lightning_xai.features.base import widen
 from lightning_xai.features.inputs import Inputs
 from lightning_xai.features.tokens import attended
-from lightning_xai.metrics.spectrum import image_statistics
+from lightning_xai.metrics import spectrum
 
 DEPTHS = (0.25, 0.5, 0.75)
 MAX_CHANNELS = 128
@@ -166,13 +166,14 @@ def _order(shape: torch.Size, one: Inputs) -> Order | None:
     return "channels_first"
 
 
-def _input_view(inputs: Inputs) -> Tensor:
+def _input_views(inputs: Inputs) -> dict[str, Tensor]:
     if inputs.is_text:
-        return attended(inputs).sum(1, keepdim=True).float().log1p()
+        return {"input": attended(inputs).sum(1, keepdim=True).float().log1p()}
     values = widen(inputs.values)
-    return _thinned(
-        image_statistics(values) if inputs.is_image else values.reshape(len(values), -1), MAX_WIDTH
-    )
+    if not inputs.is_image:
+        return {"input": _thinned(values.reshape(len(values), -1), MAX_WIDTH)}
+    # Apart, since clean images vary far more in tone, and would hide a change of texture.
+    return {"input": spectrum.texture(values), "tone": _thinned(spectrum.tone(values), MAX_WIDTH)}
 
 
 def views(probe: Probe, readers: dict[str, Channels]) -> dict[str, Tensor]:
@@ -182,7 +183,7 @@ def views(probe: Probe, readers: dict[str, Channels]) -> dict[str, Tensor]:
     # In at least float32, so that a saved detector means the same at any precision.
     exact = subject.precision == subject.precision.exact
     outputs = probe.outputs if exact else subject.outputs(probe.inputs, exact=True)
-    found = {"input": _input_view(probe.inputs)}
+    found = _input_views(probe.inputs)
     if "inner" in read:
         found["inner_activations"], found["inner_attributions"] = read["inner"].unbind(1)
     if "final" in read:
@@ -190,7 +191,7 @@ def views(probe: Probe, readers: dict[str, Channels]) -> dict[str, Tensor]:
     else:
         found["outputs"] = _thinned(outputs, MAX_WIDTH)
     if subject.reading.classifies:
-        logits = subject.reading.logits(outputs).double()
+        logits = subject.reading.logits(outputs).cpu().double()
         first = logits.topk(1).indices
         # The log odds against the prediction order samples as 1 - MSP does, and do not round to 0.
         found["msp"] = logits.scatter(1, first, -torch.inf).logsumexp(1, keepdim=True) - logits.gather(

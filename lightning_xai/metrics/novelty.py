@@ -69,8 +69,9 @@ def surprise(scores: Tensor, clean: Tensor) -> Tensor:
     start = n - max(min(n // 2 + 1, MIN_TAIL), round(TAIL * n))
     knee = clean[start]
     # Where the highest scores are tied, rounding must not read as a surprise.
-    least = max(0.05 * float(clean.std()), 1e-3 * float(knee.abs()), 1e-6)
-    scale = (clean[start:] - knee).mean().clamp(min=least)
+    least = max(0.05 * float(knee - clean[n // 4]), 1e-3 * float(knee.abs()), 1e-6)
+    # From the median, which one wild clean sample cannot move.
+    scale = ((clean[start:] - knee).quantile(0.5) / np.log(2)).clamp(min=least)
     # Linear between clean scores, so that rounding causes no jump.
     shares = -np.log1p(-np.arange(start + 1) / n)
     body = np.interp(scores.numpy(), clean[: start + 1].numpy(), shares)

@@ -12,18 +12,19 @@ from lightning_xai.metrics.novelty import Gaussian
 Views = dict[str, Tensor]
 
 SCORE = "score"
-_SHARED = {"input": 1.0, "outputs": 1.0, "msp": 0.5, "energy": 1.0}
+_INPUT = {"input": 1.0, "tone": 0.3}
+_SHARED = {**_INPUT, "outputs": 1.0, "msp": 0.5, "energy": 1.0}
 # The weight of each view's surprise in each score. The others are what `score` is to be compared with.
 WEIGHTS = {
     SCORE: {**_SHARED, "inner_attributions": 0.5, "final_attributions": 1.0},
     "activations": {**_SHARED, "inner_activations": 0.5, "final_activations": 1.0},
-    "input": {"input": 1.0},
+    "input": _INPUT,
 }
 # These are scores as they stand.
 PLAIN = ("msp", "energy")
-GAUSSIAN = ("input", "inner_attributions", "inner_activations")
+GAUSSIAN = ("input", "tone", "inner_attributions", "inner_activations")
 # The split test keeps this many whitened coordinates of each of these views, each within `REACH` of zero.
-SKETCHED = {"input": 64, "inner_attributions": 48}
+SKETCHED = {"input": 64, "tone": 12, "inner_attributions": 48}
 REACH = 4.0
 
 
@@ -47,7 +48,7 @@ class Scorer:
             if name in GAUSSIAN:
                 gaussian = Gaussian.fit(rows)
                 state |= {f"{name}.{field}": tensor for field, tensor in gaussian._asdict().items()}
-                usual = gaussian.left_out(rows).log1p()
+                usual = gaussian.left_out(rows)
             elif name in PLAIN:
                 usual = rows[:, 0]
             else:
@@ -66,7 +67,7 @@ class Scorer:
                 white, distance = Gaussian(*(self.state[f"{name}.{f}"] for f in Gaussian._fields)).whiten(
                     rows
                 )
-                sketch[name], unusual = white[:, : SKETCHED.get(name, 0)], distance.log1p()
+                sketch[name], unusual = white[:, : SKETCHED.get(name, 0)], distance
             elif name in PLAIN:
                 unusual = rows[:, 0]
             else:
