@@ -140,3 +140,10 @@ def test_a_model_that_ignores_its_input_has_no_saco():
     assert (
         faithfulness.saco(torch.tensor([[3.0, 2, 1]]), torch.zeros(1, 3), torch.ones(1, 3, dtype=bool)) == 0
     )
+
+
+def test_saco_can_be_left_out():
+    both, curves = (
+        run(toys.cnn(), toys.image_loader(4), "saliency", saco=on).scalars() for on in (True, False)
+    )
+    assert curves == pytest.approx({key: value for key, value in both.items() if "saco" not in key}, abs=1e-6)

@@ -29,6 +29,7 @@ class Faithfulness(ExplainerAudit):
     Args:
         explainers: Explainers or their names. By default saliency, and what suits the architecture.
         steps: The steps in which the deletion and insertion curves go through the features.
+        saco: Whether to measure SaCo too, at up to 10 more model passes for each sample and order.
     """
 
     prefix = "faithfulness"
@@ -41,10 +42,15 @@ class Faithfulness(ExplainerAudit):
     default_samples = 48
 
     def __init__(
-        self, explainers: Sequence[str | Explainer] | None = None, steps: int = 10, **common: Any
+        self,
+        explainers: Sequence[str | Explainer] | None = None,
+        steps: int = 10,
+        saco: bool = True,
+        **common: Any,
     ) -> None:
         super().__init__(explainers, **common)
         self.steps = checks.whole("steps", steps, 2, 1024)
+        self.saco = saco
 
     @property
     def headline(self) -> Mapping[str, str]:
@@ -55,7 +61,7 @@ class Faithfulness(ExplainerAudit):
         }
 
     def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "steps": self.steps}
+        return {**super().settings(), "steps": self.steps, "saco": self.saco}
 
     def prepare(self, run: Run) -> None:
         super().prepare(run)
@@ -88,6 +94,7 @@ class Faithfulness(ExplainerAudit):
         place = faithfulness.places(own, valid, values[CONTROL.name].cpu()[sample])
         cut, bounds = faithfulness.cuts(valid, self.steps), faithfulness.cuts(valid, faithfulness.SACO_GROUPS)
         top, groups = faithfulness.leading(place, cut), faithfulness.leading(place, bounds).diff(dim=1)
+        groups = groups if self.saco else groups[:, :0]
         keep = torch.cat([~top, top, ~groups], 1) | ~valid[:, None]
         answers = torch.full(keep.shape[:2], torch.nan, dtype=torch.float64)
         if usable.any():

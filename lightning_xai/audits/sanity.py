@@ -130,9 +130,8 @@ def _verdict(name: str, faults: list[str], passed: list[str], unsettled: list[st
     elif unsettled:
         yield Finding(
             "note",
-            f"No sanity check failed for {name}, but these need more samples, "
-            "or a trained model and its labels: "
-            f"{', '.join(unsettled)}.",
+            f"No sanity check failed for {name}, but {' and '.join(unsettled)} could not be settled. "
+            "The usual cause is too few samples, or a model that shows no skill on the labels.",
         )
     else:
         yield Finding("ok", f"Every sanity check holds for {name}: {', '.join(passed)}.")

@@ -107,7 +107,8 @@ class AttributionStats(ExplainerAudit):
 def _thumbnail(own: Tensor, clean_size: torch.Size) -> Tensor:
     """Small, and with a mean of 1, so that no sample outweighs the others in the mean map."""
     scale = min(1, MEAN_MAP_SIDE / max(clean_size))
-    small = F.adaptive_avg_pool2d(own, tuple(max(1, round(side * scale)) for side in clean_size))
+    rows, columns = (max(1, round(side * scale)) for side in clean_size)
+    small = F.adaptive_avg_pool2d(own, (rows, columns))
     return (small / small.mean((1, 2), keepdim=True)).float()
 
 
