@@ -62,15 +62,12 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def one_pass(factor):
-    audits, model = xai.default_callbacks(), Small()
-    for audit in audits:
-        audit.adopt(max_samples=factor * audit.default_samples)
-    count, before = max(audit.max_samples for audit in audits), peak_megabytes()
-    xai.evaluate(model, DataLoader(Generated(count), 64), audits, SHIFTS, progress=False)
-    return (
-        f"{factor:>2}x the samples (up to {count:,}): {before:.0f} MB before, peak {peak_megabytes():.0f} MB"
-    )
+def one_pass(kinds, factor):
+    audits, model = [kind(max_samples=factor * kind.default_samples) for kind in kinds], Small()
+    loader, before = DataLoader(Generated(2000 * factor), 64), peak_megabytes()
+    xai.evaluate(model, loader, audits, SHIFTS, progress=False)
+    names = ", ".join(kind.prefix for kind in kinds)
+    return f"{names} at {factor}x the samples: {before:.0f} MB before, peak {peak_megabytes():.0f} MB"
 
 
 def validations(count):
@@ -94,6 +91,10 @@ def validations(count):
 
 
 if __name__ == "__main__":
-    for measure, size in [(one_pass, 1), (one_pass, 10), (validations, 50)]:
+    three = [xai.AttributionDrift, xai.Calibration, xai.SoftStability]
+    jobs = [(one_pass, three, factor) for factor in (1, 10)]
+    # The surrogate's fit grows up to a fixed number of rows, which 10x reaches.
+    jobs += [(one_pass, [xai.SurrogateFidelity], factor) for factor in (1, 10, 20)]
+    for job in [*jobs, (validations, 50)]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            print(pool.submit(measure, size).result(), flush=True)
+            print(pool.submit(*job).result(), flush=True)

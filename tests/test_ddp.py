@@ -31,6 +31,11 @@ class Stream(data.IterableDataset):
         return zip(X[rows], Y[rows], strict=True)
 
 
+class Reversing(data.DataLoader):
+    def __iter__(self):
+        return ((x.flip(3), y) for x, y in super().__iter__())
+
+
 def with_one_degenerate_rank():
     """Of three samples rank 1 holds the third in the seeded order. The model is flat around it."""
     order = []
@@ -60,6 +65,8 @@ CASES = {
     "subset": lambda: (toys.cnn(), toys.loader(X, Y, sampler=data.SubsetRandomSampler([7, 1, 4])), cheap()),
     "stream": lambda: (toys.cnn(), data.DataLoader(Stream(False), 2), cheap(max_samples=5)),
     "split_stream": lambda: (toys.cnn(), data.DataLoader(Stream(True), 2), cheap(max_samples=5)),
+    "batched_dataset": lambda: (toys.cnn(), data.DataLoader(list(toys.loader(X, Y)), None), cheap()),
+    "own_iter": lambda: (toys.cnn(), Reversing(data.TensorDataset(X, Y), 2), cheap(max_samples=5)),
     "degenerate": with_one_degenerate_rank,
 }
 

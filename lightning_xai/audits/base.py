@@ -126,7 +126,7 @@ class Audit(AuditCallback):
             if name not in COMMON:
                 raise TypeError(f"{name!r} is not a common setting. Choose from: {', '.join(COMMON)}.")
             if value is not None and getattr(self, name) is None:
-                setattr(self, name, COMMON[name](value))  # type: ignore[operator]
+                setattr(self, name, COMMON[name](value))
 
     def settings(self) -> dict[str, Any]:
         """The audit's own settings as JSON values, for the report."""

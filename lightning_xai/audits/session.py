@@ -72,7 +72,8 @@ class Session:
         if self._witnessed:
             return
         self._witnessed = True
-        if not is_compiled(module) and any(audit.adapter is None for audit in self.audits):
+        told = all(a.adapter and (a.adapter.forward or a.adapter.unpack) for a in self.audits)
+        if not told and not is_compiled(module):
             # The pass reports a batch that cannot be read.
             with suppress(TypeError):
                 self._witness = Witness(module, batch)

@@ -74,8 +74,8 @@ class Witness:
             ]
         if all((moments - ours).norm() > 0.02 * ours.norm() for moments in theirs):
             return [
-                "Your step changes the inputs before it calls the model, and the audits do not, so their "
-                "numbers are about other inputs. Repeat the change in `adapter=Adapter(forward=lambda "
-                "model, inputs: ...)`."
+                "Your step changes the inputs in another way than `forward`, which the audits call, so their "
+                "numbers are about other inputs. Repeat what the step does in "
+                "`adapter=Adapter(forward=lambda model, inputs: ...)`."
             ]
         return []

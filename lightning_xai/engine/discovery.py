@@ -52,7 +52,8 @@ def _neighbours(thing: Any) -> list[Any]:
 
 def reachable(*roots: Any) -> Iterator[Any]:
     """The objects that these refer to, nearest first."""
-    queue, seen = list(roots), set()
+    queue = list(roots)
+    seen: set[int] = set()
     for thing in queue:
         if thing is None or isinstance(thing, str | bytes | int | float) or id(thing) in seen:
             continue

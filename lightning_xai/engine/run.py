@@ -160,7 +160,7 @@ class Run(Setting):
         return *super()._tokenizer_owners(), collate, dataset, self.host.datamodule
 
     @cached_property
-    def known_normalisation(self) -> Normalisation | None:  # type: ignore[override]
+    def known_normalisation(self) -> Normalisation | None:
         if not self.sample.is_image or self.adapter.normalisation:
             return self.adapter.normalisation
         if self.host.transfer:
@@ -195,10 +195,11 @@ class Run(Setting):
         yield from self._held[: len(positions)]
         for batch in self.clean.batches(positions[len(self._held) :]):
             probe = self.make_probe(batch)
-            inputs, outputs = self._known_outputs.get(int(batch.position[0]), (None, None))
-            # A dataset that draws from a generator of its own gives other inputs the second time.
-            if outputs is not None and torch.equal(_mark(probe.head(len(outputs))), inputs):
-                probe.record_outputs(torch.arange(len(outputs)), outputs)
+            if known := self._known_outputs.get(int(batch.position[0])):
+                mark, outputs = known
+                # A dataset that draws from a generator of its own gives other inputs the second time.
+                if torch.equal(_mark(probe.head(len(outputs))), mark):
+                    probe.record_outputs(torch.arange(len(outputs)), outputs)
             yield probe
 
     def read_ahead(

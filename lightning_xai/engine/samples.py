@@ -68,12 +68,17 @@ def is_indexable(loader: Any) -> bool:
     return loader.batch_sampler is not None and type(loader).__iter__ is data.DataLoader.__iter__
 
 
+def unsharded(sampler: Any) -> Any:
+    """What a distributed sampler deals out. Lightning's wraps the user's own sampler."""
+    return getattr(sampler.dataset, "_sampler", range(len(sampler.dataset)))
+
+
 def _keys(sampler: Any) -> Sequence[Any]:
     """Every dataset key that a sampler can give, once."""
-    if hasattr(getattr(sampler, "dataset", None), "_sampler"):  # Lightning's wrapper for DDP.
-        return _keys(sampler.dataset._sampler)
     if isinstance(sampler, data.DistributedSampler):
-        return range(len(sampler.dataset))  # type: ignore[arg-type]
+        sampler = unsharded(sampler)
+    if isinstance(sampler, range):
+        return sampler
     if type(sampler) in (data.SequentialSampler, data.RandomSampler):
         return range(len(sampler.data_source))
     if isinstance(sampler, data.WeightedRandomSampler):

@@ -1,5 +1,6 @@
 """Loaders that can only be read from the start: the chosen samples are kept as they pass."""
 
+import copy
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -8,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_xai.engine.ranks import Ranks
-from lightning_xai.engine.samples import Batch, Reader, Samples, priority
+from lightning_xai.engine.samples import Batch, Reader, Samples, priority, unsharded
 from lightning_xai.features.inputs import Inputs
 from lightning_xai.seeding import CPU, seed_globals
 
@@ -20,10 +21,16 @@ STREAM_LIMIT = 100_000
 
 
 def _own_iterator(loader: Iterable[Any]) -> Iterator[Any]:
-    if isinstance(loader, DataLoader) and loader.persistent_workers:
-        # `iter` would rewind the very iterator that validation is using.
-        return loader._get_iterator()
-    return iter(loader)
+    """Over all ranks' samples, and apart from the persistent workers that validation is using."""
+    if not isinstance(loader, DataLoader):
+        return iter(loader)
+    # Through `vars`, since a DataLoader refuses changes.
+    own = copy.copy(loader)
+    vars(own).update(persistent_workers=False, _iterator=None, batch_sampler=copy.copy(loader.batch_sampler))
+    owner = own if own.batch_sampler is None else own.batch_sampler
+    if isinstance(sampler := getattr(owner, "sampler", None), DistributedSampler):
+        vars(owner)["sampler"] = unsharded(sampler)
+    return iter(own)
 
 
 class Streamed(Samples):
