@@ -1,7 +1,7 @@
 # A small network on built-in digits: what `lightning-xai demo` runs.
 seed_everything: 0
 model:
-  class_path: lightning_xai.models.convnet.ConvNet
+  class_path: lightning_xai.ConvNet
   init_args: {num_classes: 7, channels: 1}
 data:
   class_path: lightning_xai.DigitsDataModule

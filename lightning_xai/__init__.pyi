@@ -31,6 +31,8 @@ from .explainers.perturbation import Lime as Lime
 from .explainers.random_attribution import RandomAttribution as RandomAttribution
 from .explainers.rollout import AttentionRollout as AttentionRollout
 from .explainers.saliency import Saliency as Saliency
+from .models.convnet import ConvNet as ConvNet
+from .models.mlp import MLPClassifier as MLPClassifier
 from .models.mlp import MLPRegressor as MLPRegressor
 from .models.reload_check import ReloadCheck as ReloadCheck
 from .models.resnet import ResNet18 as ResNet18

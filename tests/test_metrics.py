@@ -101,3 +101,10 @@ def test_ridge_predicts_as_if_refitted_without_the_row(rows, width, seed):
     np.testing.assert_allclose(ridge.predict(twins, torch.arange(rows)), expected, atol=1e-5)
     whole = oracle.fit(design, targets).predict(twins)
     np.testing.assert_allclose(ridge.predict(twins, torch.full((rows,), -1)), whole, atol=1e-5)
+
+
+def test_one_outlier_does_not_choose_the_penalty():
+    design = torch.from_numpy(np.random.default_rng(0).normal(size=(500, 2)))
+    targets = design.sum(1, keepdim=True)
+    design[0, 1], targets[0] = 300, 0
+    assert Ridge.fit([Factored(design)], targets).weights[0].item() == pytest.approx(1, abs=0.1)

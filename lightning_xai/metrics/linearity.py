@@ -1,5 +1,6 @@
 """Ridge regression whose every prediction is held out, and the linearity score."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,12 @@ from lightning_xai.metrics.intervals import Estimate, around
 
 # Relative to the design's mean squared singular value.
 PENALTIES = tuple(10.0 ** (power / 2) for power in range(-12, 9))
+
+
+def _trimmed_error(residuals: Tensor) -> Tensor:
+    """Summed over rows, with the worst hundredth capped: one outlier must not choose the penalty."""
+    rows = residuals.square().sum(-1)
+    return rows.minimum(rows.kthvalue(math.ceil(0.99 * len(rows)), 0).values).sum(0)
 
 
 class Factored:
@@ -37,7 +44,7 @@ class Factored:
         for group in torch.arange(len(PENALTIES)).split(max(1, 256 // targets.shape[1])):
             fitted = torch.einsum("nk,kpc->npc", self.left, shrink[:, group, None] * projected[:, None])
             residuals = (centred[:, None] - fitted) / slack[:, group, None]
-            error, at = residuals.square().sum((0, 2)).min(0)
+            error, at = _trimmed_error(residuals).min(0)
             if best is None or float(error) < best[0]:
                 best = float(error), float(penalties[group][at]), residuals[:, at]
         assert best is not None
@@ -75,7 +82,7 @@ class Ridge:
 
 def select(levels: list[Factored], targets: Tensor) -> tuple[int, float, Tensor]:
     fits = [(level, *factored.held_out(targets.double())) for level, factored in enumerate(levels)]
-    return min(fits, key=lambda fit: float(fit[2].square().sum()))
+    return min(fits, key=lambda fit: float(_trimmed_error(fit[2])))
 
 
 def linearity(truth: np.ndarray, squared_error: np.ndarray) -> Estimate | None:
