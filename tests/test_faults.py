@@ -2,6 +2,7 @@
 
 import gc
 import re
+import weakref
 
 import lightning as L
 import pytest
@@ -98,6 +99,22 @@ def test_fifty_validations_one_of_which_raises_leave_nothing_behind():
             gc.collect()
             alive.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
     assert alive[1] <= alive[0]
+
+
+def test_a_pass_leaves_no_samples_for_the_cycle_collector():
+    runs = []
+
+    class Spy(xai.Calibration):
+        def prepare(self, run):
+            runs.append(weakref.ref(run))
+            super().prepare(run)
+
+    gc.disable()
+    try:
+        fit(Spy(name="spy", shifts=NOISE), *xai.default_callbacks(shifts=NOISE, max_samples=4))
+        assert [run() for run in runs] == [None, None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), MemoryError()])

@@ -128,12 +128,10 @@ class Run(Setting):
         return reading or Reading("logits", 1)
 
     def release(self) -> None:
-        """Runs and probes refer to each other, so their tensors would wait for the cycle collector."""
+        """Break the reference cycles. Their tensors would wait many epochs for a full collection."""
         self._held.clear()
-        self._known_outputs.clear()
+        del self.clean
         self.subject.release()
-        if isinstance(self.clean, Streamed):
-            self.clean.kept.clear()
 
     @cached_property
     def classes(self) -> list[str]:

@@ -270,7 +270,8 @@ class Subject:
             backend.conv.fp32_precision = before
 
     def release(self) -> None:
-        """Drop the copies of weights."""
+        """Drop the copies of weights, and the survey of layers, which refers back to this."""
+        vars(self).pop("layers", None)
         self.view = None
         self._casts.clear()
 
