@@ -42,7 +42,7 @@ class Scorer:
     @classmethod
     def fit(cls, fitted: Views, held_out: Views) -> "Scorer":
         """Scores are settled on `fitted` alone, so `held_out` scores as new clean samples do."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, view in fitted.items():
             rows = view.double()
             if name in GAUSSIAN:
