@@ -160,3 +160,14 @@ def test_the_trained_resnet_gives_the_known_figures(data_root, weights_root):
     assert found["calibration/id/accuracy"] == pytest.approx(0.90, abs=0.06)
     assert found["drift/gaussian_noise_1/saliency/iou"] == pytest.approx(0.244, abs=0.02)
     assert found["drift/svhn/saliency/unpaired_iou"] == pytest.approx(0.143, abs=0.02)
+
+
+def test_a_subclass_of_a_built_in_is_called_through_its_own_attribute():
+    class Squared(xai.Saliency):
+        def attribute(self, probe, target):
+            return super().attribute(probe, target).square()
+
+    model, images = toys.cnn(), toys.images()
+    torch.testing.assert_close(
+        xai.explain(model, images, Squared()), xai.explain(model, images, "saliency") ** 2, atol=0, rtol=1e-5
+    )

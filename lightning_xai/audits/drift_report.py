@@ -74,8 +74,8 @@ def describe(summary: Summary, explainers: list[str], fraction: float) -> Iterab
         if paired := dots("all twins", summary.across("iou", name)):
             paired += dots("prediction held", summary.across("iou_held", name))
             paired += dots("prediction flipped", summary.across("iou_flipped", name))
-            caption = (
-                "Higher is steadier. At the level of unrelated samples, nothing of the explanation is left."
+            caption = "Higher is steadier." + (
+                " At the level of unrelated samples, nothing is left." if control else ""
             )
             yield Curve(
                 "paired",
@@ -90,10 +90,7 @@ def describe(summary: Summary, explainers: list[str], fraction: float) -> Iterab
             )
         if unpaired := dots("shifted", summary.across("unpaired_iou", name, clean=False)):
             unpaired = dots("control", [control] if control else [], control=True) + unpaired
-            caption = (
-                "Unrelated samples always overlap little. "
-                "Only a gap from the control says anything about shift."
-            )
+            caption = "These samples have no twins, so only a gap from the control says anything about shift."
             yield Curve(
                 "unpaired",
                 "Overlap with unrelated clean maps",
@@ -111,7 +108,8 @@ def describe(summary: Summary, explainers: list[str], fraction: float) -> Iterab
 def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]:
     control = summary.get(CLEAN, "unpaired_iou", name)
     if paired := [stat for stat in summary.across("iou", name) if stat.split != FLOOR]:
-        worst = min(paired, key=lambda stat: stat.value)
+        conditions = (summary.get(split, "iou", name) for split in summary.ladder)
+        worst = min([*paired, *filter(None, conditions)], key=lambda stat: stat.value)
         # An IoU of a third means that half of the top features are the same.
         moved = [stat.split for stat in paired if below(stat, 1 / 3)]
         numbers = f"IoU {told(worst)} on {worst.split}" + (
@@ -127,13 +125,13 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
                 "note",
                 f"The {name} maps of twins are no more alike than those of unrelated samples ({numbers}).",
             )
-        elif all(above(stat, 1 / 3) for stat in paired):
+        elif all(above(stat, 1 / 3) for stat in (*paired, worst)):
             yield Finding(
                 "ok", f"Most of the {top} in {name} maps survive every paired shift (lowest {numbers})."
             )
         else:
             yield Finding(
-                "note", f"About half of the {top} in {name} maps survive the hardest shift ({numbers})."
+                "note", f"The hardest shift may change most of the {top} in {name} maps ({numbers})."
             )
     unpaired = summary.across("unpaired_iou", name, clean=False)
     if control and (differing := [s for s in unpaired if above(s, control) or below(s, control)]):
@@ -149,8 +147,7 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
         yield Finding(
             "warning",
             f"On {place(worst.split)}, {worst.value:.0f} of {worst.n} samples were left out because a {name} "
-            "map was "
-            "constant or not finite.",
+            "map was constant or not finite.",
         )
 
 
@@ -184,6 +181,5 @@ def column_shares(summary: Summary, name: str) -> Iterable[Shape]:
         yield Finding(
             "note",
             f"The column {features.names[column]} carries {there.mean():.0%} of the {name} attribution on "
-            f"{split}, "
-            f"against {here.mean():.0%} on clean data.",
+            f"{split}, against {here.mean():.0%} on clean data.",
         )

@@ -18,6 +18,7 @@ from lightning_xai.engine.summary import Summary
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.features.base import Features
 from lightning_xai.metrics import intervals, noise, overlap
+from lightning_xai.metrics.faithfulness import places
 from lightning_xai.metrics.plans import Guarantee, Sampling
 from lightning_xai.reporting.shapes import Shape
 
@@ -162,7 +163,8 @@ class SoftStability(ExplainerAudit):
         values, count = torch.cat([*importance.values()]), len(importance)
         valid, shuffled = valid.repeat(count, 1), shuffled.repeat(count, 1)
         usable = overlap.usable(values, valid) & probe.finite.cpu().repeat(count)
-        return list(importance), select(values, valid, shuffled, self.top_fraction).numpy(), usable.numpy()
+        top = places(values, valid, shuffled) < overlap.top_count(self.top_fraction, valid)[:, None]
+        return list(importance), top.numpy(), usable.numpy()
 
     def _soft(
         self,
@@ -228,15 +230,3 @@ def _cost(probe: Probe, smoothed: Classifier, valid: np.ndarray) -> tuple[Tensor
     """A smoothed model's predictions on the whole inputs, scored against the labels and the model's own."""
     classes = torch.from_numpy(classify(smoothed, np.arange(len(probe)), valid))
     return classes, {**_accuracy(probe, classes), "agreement": _same(classes, probe.predictions.cpu())}
-
-
-def select(values: Tensor, valid: Tensor, tie_order: Tensor, fraction: float) -> Tensor:
-    """The top share of each row's valid features."""
-    shuffle = tie_order.argsort(1)
-    order = shuffle.gather(
-        1,
-        values.masked_fill(~valid, -torch.inf)
-        .gather(1, shuffle)
-        .argsort(dim=1, descending=True, stable=True),
-    )
-    return order.argsort(1) < overlap.top_count(fraction, valid)[:, None]

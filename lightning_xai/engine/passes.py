@@ -15,7 +15,7 @@ from lightning_xai.engine.rows import Rows, joined, long_form, to_rows
 from lightning_xai.engine.run import Run, within
 from lightning_xai.engine.splits import Split, default_shifts, probes
 from lightning_xai.engine.summary import section
-from lightning_xai.explainers.trace import Reader
+from lightning_xai.explainers.trace import shares_pass
 from lightning_xai.reporting.shapes import CLEAN, Section
 from lightning_xai.shifts.kinds import Shift
 
@@ -60,7 +60,7 @@ class Pass:
         self.shifts[audit] = {
             name: shift for name, shift in shifts.items() if audit.observes(run, name, shift)
         }
-        run.readers += [(reader, job.count) for reader in audit.active if isinstance(reader, Reader)]
+        run.readers += [(reader, job.count) for reader in audit.active if shares_pass(reader)]
         # One example of each corruption is enough.
         run.gallery.quota |= {name: int(level == 3) for name, (_, level) in ladder.rungs(shifts).items()}
         for name, shift in self.shifts[audit].items():
@@ -109,7 +109,7 @@ class Pass:
         """Gradients first, the widest first: their forward pass gives the outputs for nothing."""
         for audit, probe in sorted(due.items(), key=lambda item: (not item[0].follows_twin, -len(item[1]))):
             for explainer in audit.active:
-                if isinstance(explainer, Reader):
+                if shares_pass(explainer):
                     probe.attribution(explainer, audit.target(probe))
 
     def _progress(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.explainers.base import Explainer
-from lightning_xai.explainers.trace import Reader, read_all
+from lightning_xai.explainers.trace import Reader, read_all, shares_pass
 from lightning_xai.features.inputs import Inputs
 from lightning_xai.features.pixels import UNKNOWN
 from lightning_xai.seeding import generator
@@ -180,12 +180,12 @@ class Probe:
     def attribution(self, explainer: Explainer, target: Tensor | None = None) -> Tensor:
         """The explainer's attribution for the target classes, by default the predicted ones."""
         if target is None:
-            if isinstance(explainer, Reader) and self._traces_give_outputs and len(rows := self._unseen()):
+            if shares_pass(explainer) and self._traces_give_outputs and len(rows := self._unseen()):
                 self._trace(explainer, rows, None)
             target = self.predictions
         wanted, shelf = target.cpu(), self._shelf(explainer.key)
         if len(rows := shelf.missing(wanted)):
-            if isinstance(explainer, Reader):
+            if shares_pass(explainer):
                 self._trace(explainer, rows, target[rows])
             else:
                 part = self.take(rows)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor
@@ -49,7 +49,12 @@ class Reader(Explainer):
         raise NotImplementedError
 
     def attribute(self, probe: "Probe", target: Tensor) -> Tensor:
-        return probe.attribution(self, target)
+        return read_all([self], probe.subject, probe.inputs, target)[1][0]
+
+
+def shares_pass(explainer: Explainer) -> TypeGuard[Reader]:
+    """A subclass that has an `attribute` of its own is called through it, like any other explainer."""
+    return type(explainer).attribute is Reader.attribute
 
 
 def read_all(
