@@ -63,7 +63,10 @@ def case(name, args, count):
     if name in PRETRAINED:
         import timm
 
-        model = timm.create_model(PRETRAINED[name], pretrained=True)
+        # Downloaded, unless the weights folder has a copy.
+        local = args.weights / f"{PRETRAINED[name]}.safetensors"
+        overlay = {"file": str(local), "custom_load": False} if local.exists() else None
+        model = timm.create_model(PRETRAINED[name], pretrained=True, pretrained_cfg_overlay=overlay)
         data = read_images(args.data / "imagenet_sample/sample.parquet", "image", count, 224)
         mean, std, patch = model.pretrained_cfg["mean"], model.pretrained_cfg["std"], 16
     else:
