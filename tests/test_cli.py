@@ -254,3 +254,21 @@ def test_mistakes_end_in_a_message_and_leave_no_folder(line, message):
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         run(f"{line} {NO_LOGGER}")
     assert not list(Path().glob("runs/*"))
+
+
+def test_a_run_that_stops_at_a_bad_picture_leaves_its_name_free():
+    write_folders("photos", ["cat", "dog"])
+    write_folders("night", ["cat", "dog"])
+    Path("night/dog/cut.png").touch()
+    options = COMMANDS["image_folders"].removeprefix("fit")
+    with pytest.raises(SystemExit, match="Cannot read the picture"):
+        run(f"fit --config image_folders {options} {QUICK} --run_name mine")
+    assert not Path("runs/mine").exists()
+    assert runner.wandb.run is None
+
+
+def test_a_tested_checkpoint_is_reported_under_its_training_seed(bare):
+    run(f"fit {bare} --run_name mine --seed_everything 7")
+    run(f"test {bare} --run_name mine --ckpt_path last --seed_everything 0")
+    about = xai.Report.load("runs/mine").about
+    assert (about["stage"], about["train_seed"]) == ("test", 7)

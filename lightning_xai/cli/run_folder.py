@@ -1,14 +1,17 @@
 """A folder for each run, and the record of its settings."""
 
+import os
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 CHECKPOINTS = "checkpoints"
+SEED = "train_seed"
 
 
 def _numbered(name: str) -> Iterator[str]:
@@ -25,6 +28,16 @@ def claim_folder(wanted: Path) -> Path:
             return folder
         except FileExistsError:
             continue
+
+
+class SaveSeed(Callback):
+    """Keeps the training seed in checkpoints, so that a later test's report can name it."""
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if seed := os.environ.get("PL_GLOBAL_SEED"):
+            checkpoint[SEED] = int(seed)
 
 
 class SaveConfig(Callback):

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import time
 import warnings
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 
 import lightning_xai
 from lightning_xai.audits.base import Audit
-from lightning_xai.cli.run_folder import CHECKPOINTS, SaveConfig, claim_folder
+from lightning_xai.cli.run_folder import CHECKPOINTS, SEED, SaveConfig, SaveSeed, claim_folder
 from lightning_xai.engine.adapter import Adapter
 from lightning_xai.reporting.report import Report
 
@@ -52,6 +53,7 @@ class Runner(LightningCLI):
         self.name = name
         self._claimed: Path | None = None
         _import_named_classes(args)
+        warnings.filterwarnings("ignore", message="Precision .* is not supported by the model summary")
         # Lightning's own use of a deprecated torch class, which no user can act on.
         warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
         usage = {
@@ -66,9 +68,18 @@ class Runner(LightningCLI):
                 parser_kwargs={"prog": "lightning-xai", **usage},
                 auto_configure_optimizers=False,
             )
-        finally:
-            if self._claimed and not any(self._claimed.iterdir()):  # The run never started.
-                self._claimed.rmdir()
+        except BaseException:
+            self._release_folder()
+            raise
+
+    def _release_folder(self) -> None:
+        """A run that failed before it made anything leaves its name free for the next try."""
+        trained = hasattr(self, "trainer") and self.trainer.global_step > 0
+        if not self._claimed or trained:
+            return
+        if {path.name for path in self._claimed.iterdir()} <= {"config.yaml", "wandb"}:
+            wandb.finish(exit_code=1)
+            shutil.rmtree(self._claimed)
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -99,6 +110,9 @@ class Runner(LightningCLI):
         self._continues = bool(own.run_name and own.ckpt_path)
         if own.ckpt_path:
             own.ckpt_path = self._checkpoint(str(own.ckpt_path))
+            if self.config.subcommand != "fit" and Path(own.ckpt_path).is_file():
+                saved = torch.load(own.ckpt_path, map_location="cpu", weights_only=True)
+                own.seed_everything = saved.get(SEED, own.seed_everything)
 
     def _checkpoint(self, path: str) -> str | None:
         if path in ("last", "best"):
@@ -135,7 +149,7 @@ class Runner(LightningCLI):
         if logger is True or getattr(logger, "class_path", "").endswith(".WandbLogger"):
             kwargs["logger"] = self._wandb_logger({} if logger is True else logger.init_args.as_dict())
         trainer: Any = super().instantiate_trainer(**kwargs, default_root_dir=self.folder)
-        trainer.callbacks.insert(0, SaveConfig(config, self.folder))
+        trainer.callbacks[:0] = [SaveConfig(config, self.folder), SaveSeed()]
         for saver in trainer.checkpoint_callbacks:
             saver.dirpath = saver.dirpath or os.path.realpath(self.folder / CHECKPOINTS)
         self.audits = [callback for callback in trainer.callbacks if isinstance(callback, Audit)]
