@@ -10,6 +10,7 @@ from report_samples import MARKUP, make_report
 
 from lightning_xai.cli.report import main
 from lightning_xai.reporting.comparison import compare
+from lightning_xai.reporting.words import interval
 
 
 def noise_rows(comparison):
@@ -67,7 +68,7 @@ def test_only_the_stats_of_a_changed_shift_or_explainer_are_kept_apart():
 @pytest.mark.parametrize(
     ("other", "warning"),
     [
-        (make_report(), "do not each have a seed of their own"),
+        (with_about(make_report(), train_seed=None), "do not each have a seed of their own"),
         (with_about(make_report(seed=1), epoch=9), "different epochs (2 in report 1; 9 in report 2)"),
         (with_about(make_report(seed=1), classes=list("abcd")), "differ in their classes"),
         (make_report(seed=1, predictions=[0] * 8), "different numbers of samples"),
@@ -120,3 +121,14 @@ def test_the_command_makes_the_page_of_one_run_and_names_a_missing_one(capsys):
     assert "Maps hold on noise." in Path("comparison/report.html").read_text("utf-8")
     with pytest.raises(SystemExit, match="No report in nowhere"):
         main(["killed", "nowhere"])
+
+
+def test_runs_that_share_a_seed_are_not_averaged():
+    rows = noise_rows(compare([make_report(), with_about(make_report(shift=0.3), epoch=9)]))
+    assert list(rows["model"]) == ["Net in report 1", "Net in report 2"]
+    assert list(rows["mean"]) == pytest.approx([0.2, 0.5])
+
+
+def test_only_narrow_intervals_take_exponents():
+    assert interval(-0.2, -0.00047) == "[-0.200, 0.000]"
+    assert interval(0.0001, 0.0003) == "[1.0e-04, 3.0e-04]"

@@ -1,8 +1,9 @@
 """Several runs: which are seeds of one model, and what keeps their numbers from being compared."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from lightning_xai.reporting import store
 from lightning_xai.reporting.report import Report
 from lightning_xai.reporting.shapes import CLEAN, Section, Stat
 from lightning_xai.reporting.summary import unlogged_splits
-from lightning_xai.reporting.words import plain, shorten
+from lightning_xai.reporting.words import shorten
 
 # These change which samples are drawn or how the work is done, but not what is measured.
 HARMLESS = ("seed", "chunk_size", "every_n_epochs")
@@ -34,7 +35,11 @@ def load_runs(sources: Sequence[str | Path | Report]) -> list[Run]:
         else:
             found.setdefault(store.locate(Path(source))[0].resolve(), (str(source), Report.load(source)))
     abouts = [report.about for _, report in found.values()]
-    return [Run(name, _model_label(report.about, abouts), report) for name, report in found.values()]
+    runs = [Run(name, _model_label(report.about, abouts), report) for name, report in found.values()]
+    # With a seed in common, runs differ in something that no report records, such as the schedule.
+    seeds = Counter((run.model, run.report.about.get("train_seed")) for run in runs)
+    unlike = {model for (model, seed), count in seeds.items() if count > 1 and seed is not None}
+    return [replace(run, model=f"{run.model} in {run.name}") if run.model in unlike else run for run in runs]
 
 
 def conditions(run: Run, section: Section, stat: Stat) -> dict[str, Any]:
@@ -88,14 +93,11 @@ def cautions(runs: list[Run]) -> list[str]:
             found.append(f"The audit {audit} saw different numbers of samples ({who_has(sizes)}).")
     for model in dict.fromkeys(run.model for run in runs):
         group = [run for run in runs if run.model == model]
-        seeds = [(run, run.report.about.get("train_seed")) for run in group]
+        unseeded = [run.name for run in group if run.report.about.get("train_seed") is None]
         epochs = [(run, run.report.about.get("epoch")) for run in group]
-        if len(group) > 1 and len({seed for _, seed in seeds} - {None}) < len(group):
-            listed = who_has(
-                (run, "no seed" if seed is None else f"seed {plain(seed)}") for run, seed in seeds
-            )
+        if len(group) > 1 and unseeded:
             found.append(
-                f"The runs of {model} do not each have a seed of their own ({listed}), "
+                f"The runs of {model} do not each have a seed of their own (none in {', '.join(unseeded)}), "
                 "so their spread may not be that of independent training."
             )
         if len({epoch for _, epoch in epochs} - {None}) > 1:

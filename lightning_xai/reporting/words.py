@@ -23,7 +23,11 @@ def number(value: float) -> str:
 
 
 def interval(low: float | None, high: float | None) -> str:
-    return "" if low is None or high is None else f"[{number(low)}, {number(high)}]"
+    if low is None or high is None:
+        return ""
+    if high - low >= 0.01:  # An end that happens to lie near zero needs no more digits than the other.
+        low, high = (0.0 if abs(end) < 0.0005 else end for end in (low, high))
+    return f"[{number(low)}, {number(high)}]"
 
 
 def plain(value: Any, digits: int = 3) -> str:
