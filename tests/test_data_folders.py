@@ -181,3 +181,10 @@ def test_kinds_of_shifted_folder():
         ImageFolderDataModule("clean", shifted={"night": "nowhere"})
     with pytest.raises(ValueError, match="in no class folder"):
         ImageFolderDataModule("clean/a")
+
+
+def test_a_shift_that_lacks_a_class_is_pointed_out():
+    write_folders("photos", ["cat", "dog"])
+    write_folders("night", ["Dog"])
+    with pytest.warns(UserWarning, match="'night' lacks 1 of the 2 clean classes, such as 'cat'"):
+        ImageFolderDataModule("photos", shifted={"night": "night"}).setup()

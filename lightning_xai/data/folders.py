@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, create_transform
 from torch import nn
 
@@ -112,8 +112,20 @@ class ImageFolderDataModule(ShiftDataModule):
         for path in [*audited, *(file.path for files in self._other.values() for file in files)]:
             with opened(path):
                 pass
+        self._warn_of_other_classes()
         if "val" not in self._clean and len(audited) < len(self._clean.get("train", ())):
             rank_zero_info(f"Auditing on {len(audited)} pictures of {self.root} that training leaves out.")
+
+    def _warn_of_other_classes(self) -> None:
+        clean = set(self.dataset(self.audited_split).labels or ())
+        for name, folder in self.shifted.items():
+            files = self._other[name]
+            labels = self._images(files, folder, labelled=bool(files[0].folder)).labels
+            if labels and (lacking := sorted(clean - set(labels))):
+                rank_zero_warn(
+                    f"The shift {name!r} lacks {len(lacking)} of the {len(clean)} clean classes, such as "
+                    f"{self.classes[lacking[0]]!r}. Its scores can differ from the clean ones by that alone."
+                )
 
     def match(self, model: nn.Module | None, training: bool = False) -> None:
         """Take the model's preprocessing and class names, or give it the folders'. A Trainer does this."""
