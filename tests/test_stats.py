@@ -65,7 +65,7 @@ def test_pairing_finds_a_change_that_unrelated_samples_hide():
     report = run(images, shifts)
     p = {split: report.scalars()[f"stats/{split}/itself/p_value"] for split in shifts}
     assert p["twins"] < 1e-4 and p["others"] == p["same"] == 1
-    assert "On twins, itself maps differ" in findings(report)
+    assert 'On the "twins" split, itself maps differ' in findings(report)
 
 
 def test_unrelated_data_of_another_size_is_tested_too():
@@ -154,7 +154,7 @@ def test_a_learnt_shortcut_is_found_only_in_the_model_that_learnt_it(data_root):
 def test_a_split_whose_maps_all_die_differs():
     report = run(toys.images(12), {"blank": xai.Transform(torch.zeros_like)})
     assert report.scalars()["stats/blank/itself/p_value"] < 0.01
-    assert "share of degenerate maps on blank: from 0 to 1" in findings(report)
+    assert "share of degenerate maps: from 0 to 1" in findings(report)
 
 
 def test_drift_does_not_praise_maps_that_are_the_same_for_every_sample():

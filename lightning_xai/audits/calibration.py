@@ -7,16 +7,18 @@ from torch import Tensor
 
 from lightning_xai import checks
 from lightning_xai.audits.base import Audit, need_classifier, stat
-from lightning_xai.audits.figures import above, below, dots, listed, place, told
+from lightning_xai.audits.figures import above, below, dots, listed, place, samples, told, which
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import Rows
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.summary import Summary
 from lightning_xai.metrics import calibration, intervals
-from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Grid, Series, Shape
+from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Grid, Series, Shape, Stat
 from lightning_xai.seeding import generator
 
 MOST_CLASSES_SHOWN = 12
+# An ECE above this that chance could explain shows a lack of samples, not a calibrated model.
+MAX_CLEARED_ECE = 0.1
 
 
 class Calibration(Audit):
@@ -103,13 +105,13 @@ class Calibration(Audit):
         for split, rows in summary.shown.items():
             if "accuracy" in rows:
                 yield from self._reliability(split, *_judged(rows))
-        yield predicted_classes(summary)
+        yield from predicted_classes(summary)
 
     def _reliability(self, split: str, confidence: np.ndarray, correct: np.ndarray) -> Iterable[Curve]:
-        which = calibration.bin_of(confidence, self.bins)
+        bins = calibration.bin_of(confidence, self.bins)
         filled = [
-            (float(confidence[which == b].mean()), intervals.share(correct[which == b]))
-            for b in np.unique(which)
+            (float(confidence[bins == b].mean()), intervals.share(correct[bins == b]))
+            for b in np.unique(bins)
         ]
         points = [(x, y) for x, y in filled if y]
         if points:
@@ -137,15 +139,17 @@ def _judged(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     return rows["confidence"][known], rows["_correct"][known]
 
 
-def predicted_classes(summary: Summary) -> Shape:
+def predicted_classes(summary: Summary) -> Iterable[Grid]:
     names = summary.run.classes
+    if not names or not summary.first_to_show("predicted_classes"):
+        return
     shares = {
         split: np.bincount(rows["_prediction"][rows["_finite"]], minlength=len(names))
         / max(1, rows["_finite"].sum())
         for split, rows in summary.shown.items()
     }
     shown = np.sort(np.argsort(-np.max(list(shares.values()), 0), kind="stable")[:MOST_CLASSES_SHOWN])
-    return Grid(
+    yield Grid(
         "predicted_classes",
         "Predicted classes",
         "The share of each split that is given each class. "
@@ -156,41 +160,54 @@ def predicted_classes(summary: Summary) -> Shape:
     )
 
 
+def _miscalibrated(summary: Summary, error: Stat) -> bool:
+    floor = summary.get(error.split, "ece_if_calibrated")
+    return floor is None or error.value > (floor.high or 0)
+
+
 def _findings(summary: Summary) -> Iterable[Finding]:
     accuracy = summary.get(CLEAN, "accuracy")
     if accuracy and (fallen := [s for s in summary.across("accuracy", clean=False) if below(s, accuracy)]):
-        worst = min(fallen, key=lambda s: s.value)
+        worst, splits = min(fallen, key=lambda s: s.value), [s.split for s in fallen]
         yield Finding(
             "warning",
-            f"Accuracy falls on {listed(s.split for s in fallen)}: "
-            f"from {told(accuracy, '.1%')} on clean data to "
-            f"{told(worst, '.1%')} on {worst.split}.",
+            f"Accuracy falls on {listed(splits)}: from {told(accuracy, '.1%')} on clean data to "
+            f"{told(worst, '.1%')}{which(worst.split, splits)}.",
         )
     error, floor = summary.get(CLEAN, "ece"), summary.get(CLEAN, "ece_if_calibrated")
     confidence = summary.get(CLEAN, "confidence")
     if error and floor and accuracy and confidence:
         numbers = (
             f"ECE {told(error, '.3f')}, where a calibrated model would read {floor.value:.3f} from "
-            f"{error.n:,} samples"
+            f"{samples(error.n)}"
         )
-        if error.value > (floor.high or 0):
+        if _miscalibrated(summary, error):
             side = "overconfident" if confidence.value > accuracy.value else "underconfident"
             yield Finding("note", f"On {place(CLEAN)} the model is {side}: {numbers}.")
+        elif error.value > MAX_CLEARED_ECE:
+            yield Finding(
+                "note", f"On {place(CLEAN)} the samples are too few to judge calibration: {numbers}."
+            )
         else:
             yield Finding("ok", f"On {place(CLEAN)} no miscalibration shows: {numbers}.")
     novel = {name for name, shift in summary.shifts.items() if shift.novel}
-    if worse := [s for s in summary.across("ece", clean=False) if s.split not in novel and above(s, error)]:
-        worst = max(worse, key=lambda s: s.value)
+    # A smaller split reads a higher ECE for that reason alone, so it must also pass its own floor.
+    worse = [
+        s
+        for s in summary.across("ece", clean=False)
+        if s.split not in novel and above(s, error) and _miscalibrated(summary, s)
+    ]
+    if worse:
+        worst, splits = max(worse, key=lambda s: s.value), [s.split for s in worse]
         yield Finding(
             "warning",
-            f"Calibration worsens on {listed(s.split for s in worse)}: "
-            f"ECE reaches {told(worst, '.3f')} on {worst.split}.",
+            f"Calibration worsens on {listed(splits)}: "
+            f"ECE reaches {told(worst, '.3f')}{which(worst.split, splits)}.",
         )
     if sure := [s for s in summary.across("confidence") if s.split in novel and above(s, 0.5)]:
-        worst = max(sure, key=lambda s: s.value)
+        worst, splits = max(sure, key=lambda s: s.value), [s.split for s in sure]
         yield Finding(
             "warning",
-            f"The model stays confident on classes that it has never seen ({listed(s.split for s in sure)}), "
-            "where "
-            f"every prediction is wrong: {told(worst, '.0%')} on {worst.split}.",
+            f"On {listed(splits)} every prediction is wrong, since the classes are new, yet the model's "
+            f"mean confidence is {told(worst, '.0%')}{which(worst.split, splits)}.",
         )

@@ -22,7 +22,8 @@ from lightning_xai.shifts.kinds import Shift
 class AttributionDrift(ExplainerAudit):
     """How far attribution maps move between clean samples and their shifted twins.
 
-    Splits with no twins are compared with unrelated clean samples, beside the same comparison within the clean split.
+    Splits with no twins are compared with unrelated clean samples, beside the same comparison within the
+    clean split.
 
     Args:
         explainers: Explainers or their names. By default saliency, and what suits the architecture.
@@ -46,7 +47,7 @@ class AttributionDrift(ExplainerAudit):
         return {
             "iou": "The overlap of the top features of a sample's map and its twin's; 1 is no drift.",
             "spearman": "The rank correlation of a sample's map and its twin's; 1 is no drift.",
-            "unpaired_iou": "The overlap with maps of unrelated clean samples; read it against the same stat on id.",
+            "unpaired_iou": "The overlap with maps of unrelated clean samples; read it against that of id.",
         }
 
     def settings(self) -> dict[str, Any]:
@@ -138,7 +139,7 @@ class AttributionDrift(ExplainerAudit):
 
 
 def _control(ranked: overlap.Ranked) -> dict[str, Tensor]:
-    """Each clean sample at an even place against the next one. No sample is in two pairs, so pairs are independent."""
+    """Each clean sample at an even place against the next. None is in two pairs, so pairs are independent."""
     end = len(ranked.top) // 2 * 2
     first, second = (overlap.Ranked(*(part[start:end:2] for part in ranked)) for start in (0, 1))
     scores = {}

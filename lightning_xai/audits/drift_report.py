@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_xai.audits import causes
-from lightning_xai.audits.figures import above, below, dots, listed, place, told
+from lightning_xai.audits.figures import above, below, dots, listed, place, told, which
 from lightning_xai.audits.views import sample_facts, sample_views
 from lightning_xai.engine.ladder import FLOOR
 from lightning_xai.engine.probe import Probe
@@ -19,6 +19,8 @@ from lightning_xai.reporting.shapes import CLEAN, Curve, Example, Finding, Grid,
 
 MAX_NAMED_COLUMNS = 256
 COLUMNS_SHOWN = 15
+# Fewer samples than this give no standard error to speak of.
+MIN_COLUMN_SAMPLES = 8
 
 
 def offer_examples(
@@ -112,13 +114,13 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
         worst = min([*paired, *filter(None, conditions)], key=lambda stat: stat.value)
         # An IoU of a third means that half of the top features are the same.
         moved = [stat.split for stat in paired if below(stat, 1 / 3)]
-        numbers = f"IoU {told(worst)} on {worst.split}" + (
+        numbers = f"IoU {told(worst)}{which(worst.split, moved)}" + (
             f"; unrelated samples give {control.value:.2f}" if control else ""
         )
         top = f"top {fraction:.0%} of {summary.run.features.unit}"
         if moved:
             yield Finding(
-                "warning", f"Under {listed(moved)}, most of the {top} in {name} maps change ({numbers})."
+                "warning", f"On {listed(moved)}, most of the {top} in {name} maps change ({numbers})."
             )
         elif control and above(control, 1 / 3) and not above(worst, control):
             yield Finding(
@@ -131,29 +133,32 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
             )
         else:
             yield Finding(
-                "note", f"The hardest shift may change most of the {top} in {name} maps ({numbers})."
+                "note",
+                f"It is unclear whether most of the {top} in {name} maps survive the hardest shift "
+                f"({numbers}).",
             )
     unpaired = summary.across("unpaired_iou", name, clean=False)
     if control and (differing := [s for s in unpaired if above(s, control) or below(s, control)]):
         furthest = max(differing, key=lambda stat: abs(stat.value - control.value))
+        splits = [stat.split for stat in differing]
         yield Finding(
             "note",
-            f"On {listed(stat.split for stat in differing)}, "
-            f"{name} maps overlap with clean ones differently than "
-            f"clean ones do with each other: {told(furthest)} on {furthest.split} against {told(control)}.",
+            f"On {listed(splits)}, {name} maps overlap with clean ones differently than clean ones do with "
+            f"each other: IoU {told(furthest)}{which(furthest.split, splits)} against {told(control)}.",
         )
-    if lost := [stat for stat in summary.across("degenerate", name) if stat.value > 0.05 * stat.n]:
+    counts = (summary.get(split, "degenerate", name) for split in summary.rows)
+    if lost := [stat for stat in counts if stat and stat.value > 0.05 * stat.n]:
         worst = max(lost, key=lambda stat: stat.value / stat.n)
         yield Finding(
             "warning",
-            f"On {place(worst.split)}, {worst.value:.0f} of {worst.n} samples were left out because a {name} "
-            "map was constant or not finite.",
+            f"On {place(worst.split)}, {worst.value:.0f} of {worst.n} samples were left out because their "
+            f"{name} maps were constant or not finite.",
         )
 
 
 def column_shares(summary: Summary, name: str) -> Iterable[Shape]:
     features, key = summary.run.features, f"_{name}/shares"
-    if not isinstance(features, Columns):
+    if not isinstance(features, Columns) or not summary.first_to_show(key):
         return
     usable = {
         split: rows[key][np.isfinite(rows[key]).all(1)]
@@ -176,10 +181,12 @@ def column_shares(summary: Summary, name: str) -> Iterable[Shape]:
     changes = [(abs(s[c] - shares[CLEAN][c]), split, c) for split, s in shares.items() for c in range(len(s))]
     change, split, column = max(changes)
     here, there = usable[CLEAN][:, column], usable[split][:, column]
+    if min(len(here), len(there)) < MIN_COLUMN_SAMPLES:
+        return
     # Four standard errors, since this is the largest of many changes.
     if change > max(0.05, 4 * np.sqrt(here.var() / len(here) + there.var() / len(there))):
         yield Finding(
             "note",
-            f"The column {features.names[column]} carries {there.mean():.0%} of the {name} attribution on "
-            f"{split}, against {here.mean():.0%} on clean data.",
+            f'On {place(split)}, "{features.names[column]}" carries {there.mean():.0%} of the {name} '
+            f"attribution, against {here.mean():.0%} on clean data.",
         )

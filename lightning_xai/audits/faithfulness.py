@@ -117,7 +117,7 @@ class Faithfulness(ExplainerAudit):
         }
 
     def summarise(self, summary: Summary) -> Iterable[Shape]:
-        area = (0.0, 1.0) if summary.run.subject.reading.classifies else (-np.inf, 0.0)
+        area = faithfulness_report.bounds(summary)
         bounds = {"deletion": area, "insertion": area, "saco": (-1.0, 1.0), "gain": (-np.inf, np.inf)}
         for split, rows in summary.rows.items():
             for column in public(rows):

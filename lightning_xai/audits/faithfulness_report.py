@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lightning_xai.audits.figures import above, below, dots, listed, place, told
+from lightning_xai.audits.figures import above, below, dots, listed, place, samples, told, which
 from lightning_xai.engine.summary import Summary
 from lightning_xai.metrics import intervals
 from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Series, Shape
@@ -13,6 +13,11 @@ CURVES = {
     "deletion": ("removed", "A faithful order falls faster than the random one."),
     "insertion": ("put back", "A faithful order rises faster than the random one."),
 }
+
+
+def bounds(summary: Summary) -> tuple[float, float]:
+    """The range of a curve, and so of the area under it."""
+    return (0.0, 1.0) if summary.run.subject.reading.classifies else (-np.inf, 0.0)
 
 
 def describe(summary: Summary, explainers: list[str], control: str) -> Iterable[Shape]:
@@ -25,7 +30,7 @@ def describe(summary: Summary, explainers: list[str], control: str) -> Iterable[
             lines = [
                 line
                 for name in [*explainers, control]
-                for line in _line(name, rows[f"_{name}/{kind}"], name == control)
+                for line in _line(name, rows[f"_{name}/{kind}"], name == control, bounds(summary))
             ]
             if lines:
                 yield Curve(
@@ -43,11 +48,12 @@ def describe(summary: Summary, explainers: list[str], control: str) -> Iterable[
         )
 
 
-def _line(name: str, curves: np.ndarray, control: bool) -> list[Series]:
+def _line(name: str, curves: np.ndarray, control: bool, limits: tuple[float, float]) -> list[Series]:
     curves = curves[np.isfinite(curves).all(1)]
     if not len(curves):
         return []
-    y, low, high, _ = map(list, zip(*(intervals.around(step.mean(), step) for step in curves.T), strict=True))
+    points = (intervals.around(step.mean(), step, *limits) for step in curves.T)
+    y, low, high, _ = map(list, zip(*points, strict=True))
     return [Series(name, np.linspace(0, 1, len(y)).tolist(), y, low, high, control, name)]
 
 
@@ -66,14 +72,13 @@ def _findings(summary: Summary, name: str) -> Iterable[Finding]:
     else:
         yield Finding(
             "note",
-            f"{opening} no better than a random order, "
-            f"as far as {clean.n} samples show (gain {told(clean)}).",
+            f"On {place(CLEAN)}, the order in which {name} ranks features cannot be told from a random one "
+            f"(gain {told(clean)}, from {samples(clean.n)}).",
         )
     if fallen := [stat for stat in shifted if below(stat, clean)]:
-        worst = min(fallen, key=lambda stat: stat.value)
+        worst, splits = min(fallen, key=lambda stat: stat.value), [stat.split for stat in fallen]
         yield Finding(
             "warning",
-            f"On {listed(stat.split for stat in fallen)}, {name} is less faithful: "
-            "its gain over a random order "
-            f"falls from {told(clean)} to {told(worst)} on {worst.split}.",
+            f"On {listed(splits)}, {name} is less faithful: its gain over a random order falls from "
+            f"{told(clean)} to {told(worst)}{which(worst.split, splits)}.",
         )

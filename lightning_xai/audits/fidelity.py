@@ -23,6 +23,8 @@ FIT_NUMBERS = 2**23
 MAX_FIT_ROWS = 50_000
 MIN_FIT_ROWS = 3
 CONTROL_OUTPUTS = 4
+# Where rows recur this often on average, the inputs are discrete and an equal row is a new sample.
+DISCRETE_REPEATS = 8
 
 
 @dataclass
@@ -38,13 +40,16 @@ class SurrogateFidelity(Audit):
     """How well one linear model, fitted to the model's outputs on clean data, mimics it on every split.
 
     Args:
-        fit_on: A loader, or "train" for the training loader. By default the clean split, where each sample and
-            its twins are scored by the fit to all the other samples.
+        fit_on: A loader, or "train" for the training loader. By default the clean split, where each sample
+            and its twins are scored by the fit to all the other samples.
     """
 
     prefix = "fidelity"
     title = "Surrogate fidelity"
-    guide = "Does a linear surrogate that mimics the model on clean data still mimic it, and perform like it, under shift?"
+    guide = (
+        "Does a linear surrogate that mimics the model on clean data still mimic it, and perform like it, "
+        "under shift?"
+    )
 
     def __init__(self, fit_on: Any = None, **common: Any) -> None:
         super().__init__(**common)
@@ -61,9 +66,9 @@ class SurrogateFidelity(Audit):
     @property
     def headline(self) -> Mapping[str, str]:
         return {
-            "linearity": "The share of the model's output variance that the surrogate explains; it can be negative.",
-            "accuracy_gap": "The surrogate's accuracy minus the model's; far from 0, it does not work as the model does.",
-            "rmse_gap": "The surrogate's error minus the model's; far from 0, it does not work as the model does.",
+            "linearity": "The share of output variance that the surrogate explains; it can be negative.",
+            "accuracy_gap": "The surrogate's accuracy minus the model's; far from 0, they work differently.",
+            "rmse_gap": "The surrogate's error minus the model's; far from 0, they work differently.",
         }
 
     def settings(self) -> dict[str, Any]:
@@ -111,10 +116,11 @@ class SurrogateFidelity(Audit):
             return {"_design": design, "_truth": _truth(probe), "_control": linear, **_targets(probe)}
 
         rows = run.read_ahead(observe, most if loader is not None else min(count, most), loader)
-        fitted = {name: torch.from_numpy(column[rows["_finite"]]) for name, column in rows.items()}
+        chosen = _without_copies(rows["_design"], np.flatnonzero(rows["_finite"]))
+        fitted = {name: torch.from_numpy(column[chosen]) for name, column in rows.items()}
         self._surrogate = self._baseline = None
         if len(fitted["_design"]) < MIN_FIT_ROWS:
-            run.note(f"Surrogate fidelity needs at least {MIN_FIT_ROWS} finite samples to fit on.")
+            run.note(f"Surrogate fidelity needs at least {MIN_FIT_ROWS} different finite samples to fit on.")
             return
         keys = _keys(fitted["_design"])
         if self._factors is None or self._factors.keys != keys:
@@ -127,7 +133,7 @@ class SurrogateFidelity(Audit):
     def observe(self, probe: Probe) -> Mapping[str, Tensor]:
         if self._surrogate is None:
             return {}
-        # Rows are matched by content, so that none is scored by a fit that saw it or its twin, whatever the loaders.
+        # Rows are matched by content, so that no loader gets one scored by a fit that saw it or its twin.
         source = probe.clean if probe.paired and probe.clean else probe
         without = source.remember(
             self, lambda: torch.tensor([self._row_of.get(k, -1) for k in _keys(_design(source))])
@@ -176,6 +182,12 @@ def _design(probe: Probe) -> Tensor:
 
 def _keys(design: Tensor) -> list[int]:
     return [hash(row.tobytes()) for row in design.numpy()]
+
+
+def _without_copies(design: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A sample is not held out while a copy of it stays in the fit."""
+    first = np.unique(_keys(torch.from_numpy(design[rows])), return_index=True)[1]
+    return rows if len(first) * DISCRETE_REPEATS <= len(rows) else rows[np.sort(first)]
 
 
 def _truth(probe: Probe) -> Tensor:

@@ -1,8 +1,8 @@
-"""The fidelity audit's figures and findings. Fidelity is never shown without the performance gap beside it."""
+"""The fidelity audit's figures and findings. Fidelity is never shown without the performance gap."""
 
 from collections.abc import Iterable
 
-from lightning_xai.audits.figures import above, below, dots, listed, told
+from lightning_xai.audits.figures import above, below, dots, listed, place, told, which
 from lightning_xai.engine.summary import Summary
 from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Shape
 
@@ -17,7 +17,7 @@ def describe(summary: Summary) -> Iterable[Shape]:
     yield from _findings(summary, gap, label)
     ceiling = summary.get(CLEAN, "ceiling")
     title = "Fidelity beside the performance gap"
-    caption = "A surrogate can track the model's outputs and still perform quite unlike it, so read the two together."
+    caption = "A surrogate can track the model's outputs and still perform unlike it, so read both."
     if series := dots("linearity", summary.across("linearity")):
         levels = {"an exactly linear model": ceiling.value} if ceiling else {}
         yield Curve("fidelity", title, caption, "", "linearity (R²)", series, "fidelity", levels=levels)
@@ -49,7 +49,7 @@ def _findings(summary: Summary, gap: str, label: str) -> Iterable[Finding]:
     yield Finding(
         "note",
         f"On clean data a linear surrogate reaches a linearity of {told(clean)}"
-        + (f", where an exactly linear model would read {ceiling.value:.2f}" if ceiling else "")
+        + (f", where an exactly linear model would read {told(ceiling)}" if ceiling else "")
         + (f"; its {label} differs from the model's by {told(clean_gap, '+.2f')}." if clean_gap else "."),
     )
     shifted = summary.across("linearity", clean=False)
@@ -61,16 +61,17 @@ def _findings(summary: Summary, gap: str, label: str) -> Iterable[Finding]:
         if clean_gap and here_gap and reversed_ and abs(here.value - clean.value) <= UNCHANGED:
             yield Finding(
                 "warning",
-                f"On {here.split}, fidelity is about unchanged ({here.value:.2f} against {clean.value:.2f}) while the "
-                f"{label} gap changes sign, from {told(clean_gap, '+.2f')} to {told(here_gap, '+.2f')}. Equal fidelity "
-                "does not mean that the surrogate behaves like the model there.",
+                f"On {place(here.split)}, fidelity is about unchanged ({here.value:.2f} against "
+                f"{clean.value:.2f}) while the {label} gap changes sign, from {told(clean_gap, '+.2f')} to "
+                f"{told(here_gap, '+.2f')}. Equal fidelity does not mean that the surrogate behaves like the "
+                "model there.",
             )
     if fallen := [stat for stat in shifted if below(stat, clean)]:
         worst = min(fallen, key=lambda stat: stat.value)
-        worst_gap = summary.get(worst.split, gap)
+        worst_gap, splits = summary.get(worst.split, gap), [stat.split for stat in fallen]
         yield Finding(
             "warning",
-            f"The surrogate mimics the model less well on {listed(stat.split for stat in fallen)}: linearity is "
-            f"{told(worst)} on {worst.split}"
+            f"The surrogate mimics the model less well on {listed(splits)}: linearity is "
+            f"{told(worst)}{which(worst.split, splits)}"
             + (f", with a gap in {label} of {worst_gap.value:+.2f}." if worst_gap else "."),
         )

@@ -31,16 +31,34 @@ def below(a: Stat | None, b: Stat | float | None) -> bool:
 
 def told(stat: Stat, form: str = ".2f") -> str:
     """A value with its interval, for a sentence."""
+    if form.endswith(".2f") and 0 < abs(stat.value) < 0.005 and (above(stat, 0) or below(stat, 0)):
+        # It is clearly not zero, and must not read as "0.00".
+        form = form.replace("f", "g")
     interval = "" if stat.low is None else f" [{stat.low:{form}}, {stat.high:{form}}]"
     return f"{stat.value:{form}}{interval}"
 
 
+def samples(count: int) -> str:
+    return f"{count:,} sample" + "s" * (count != 1)
+
+
 def place(split: str) -> str:
-    return "clean data" if split == CLEAN else split
+    return listed([split])
 
 
-def listed(names: Iterable[str], most: int = 4) -> str:
-    names = [place(name) for name in names]
+def listed(splits: Iterable[str], most: int = 4) -> str:
+    """Splits as a sentence names them. A bare name would read as a word: "on high"."""
+    splits = list(splits)
+    names = [f'"{split}"' for split in splits if split != CLEAN]
     if len(names) > most:
-        names = [*names[: most - 1], f"{len(names) - most + 1} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+        shifted = f"the {', '.join(names[: most - 1])} and {len(names) - most + 1} more splits"
+    elif len(names) > 1:
+        shifted = f"the {', '.join(names[:-1])} and {names[-1]} splits"
+    else:
+        shifted = f"the {names[0]} split" if names else ""
+    return " and ".join(filter(None, ["clean data" * (CLEAN in splits), shifted]))
+
+
+def which(split: str, among: Iterable[str]) -> str:
+    """Where a number is from, unless the sentence has named that split and no other."""
+    return "" if list(among) == [split] else f' on "{split}"'

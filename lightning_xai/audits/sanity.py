@@ -130,7 +130,7 @@ def _verdict(name: str, faults: list[str], passed: list[str], unsettled: list[st
     elif unsettled:
         yield Finding(
             "note",
-            f"No sanity check failed for {name}, but {' and '.join(unsettled)} could not be settled. "
+            f"No sanity check failed for {name}, but these could not be settled: {', '.join(unsettled)}. "
             "The usual cause is too few samples, or a model that shows no skill on the labels.",
         )
     else:

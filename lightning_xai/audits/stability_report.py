@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from lightning_xai.audits.figures import below, dots, listed, told
+from lightning_xai.audits.figures import below, dots, listed, told, which
 from lightning_xai.engine.summary import Summary
 from lightning_xai.metrics import intervals
 from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Series, Shape
@@ -73,11 +73,11 @@ def _findings(summary: Summary, name: str, control: str, radius: int) -> Iterabl
                 f"({numbers}).",
             )
     if fallen := [stat for stat in summary.across(column, name, clean=False) if below(stat, rate)]:
-        worst = min(fallen, key=lambda stat: stat.value)
+        worst, splits = min(fallen, key=lambda stat: stat.value), [stat.split for stat in fallen]
         yield Finding(
             "warning",
-            f"The stability of {name} falls on {listed(stat.split for stat in fallen)}: from {told(rate)} to "
-            f"{told(worst)} on {worst.split}, at radius {radius}.",
+            f"The stability of {name} falls on {listed(splits)}: from {told(rate)} to "
+            f"{told(worst)}{which(worst.split, splits)}, at radius {radius}.",
         )
     if (enough := summary.get(CLEAN, "sufficiency", name)) and below(enough, 0.5):
         yield Finding(

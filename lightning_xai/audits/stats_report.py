@@ -8,10 +8,11 @@ import torch
 from lightning_xai.audits.calibration import predicted_classes
 from lightning_xai.audits.drift_report import MAX_NAMED_COLUMNS as MAX_NAMED_COLUMNS
 from lightning_xai.audits.drift_report import column_shares
-from lightning_xai.audits.figures import dots, listed, place
+from lightning_xai.audits.figures import dots, listed, place, samples, which
 from lightning_xai.engine.ladder import FLOOR
 from lightning_xai.engine.summary import Summary
 from lightning_xai.metrics import intervals, maps
+from lightning_xai.metrics.differences import ROUNDING
 from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Grid, Shape
 
 FALSE_ALARMS = 0.05
@@ -31,8 +32,7 @@ def describe(summary: Summary, explainers: list[str], measures: list[str]) -> It
         if series := [line for name in explainers for line in dots(name, summary.across(measure, name))]:
             caption = "Statistics that do not depend on a map's scale. Read each split against the clean one."
             yield Curve("shape", "The shape of the maps", caption, "", "", series, measure.replace("_", " "))
-    if summary.run.classes:
-        yield predicted_classes(summary)
+    yield from predicted_classes(summary)
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
@@ -74,9 +74,10 @@ def _differences(summary: Summary, name: str, measures: list[str]) -> Iterable[F
     differing = [test.split for test in own if test.value * len(tests) < FALSE_ALARMS]
     if not differing:
         if own:
-            most = max(test.n for test in own)
+            most = min(max(test.n for test in own), int(summary.rows[CLEAN]["_finite"].sum()))
             yield Finding(
-                "note", f"No statistic of {name} maps differs from clean data, as far as {most} samples show."
+                "note",
+                f"No statistic of {name} maps differs from clean data, as far as {samples(most)} can show.",
             )
         return
     changes = []
@@ -87,14 +88,16 @@ def _differences(summary: Summary, name: str, measures: list[str]) -> Iterable[F
             )
             before, after = before[np.isfinite(before)], after[np.isfinite(after)]
             if len(before) and len(after):
-                size = abs(after.mean() - before.mean()) / (before.std() or abs(before.mean()) or 1)
-                changes.append((size, split, measure, before.mean(), after.mean()))
-    size, split, measure, old, new = max(changes)
+                # The spread of a statistic that is the same for every clean sample is only rounding.
+                spread = before.std() * (before.std() > ROUNDING * abs(before.mean()))
+                size = abs(after.mean() - before.mean()) / (spread or abs(before.mean()) or 1)
+                changes.append((size, split, measure, before.mean(), after.mean(), spread))
+    size, split, measure, old, new, spread = max(changes)
     what = "share of degenerate maps" if measure == "degenerate" else measure.replace("_", " ")
     # With twins, a change far too small to matter is still certain.
     yield Finding(
         "warning" if size >= 0.5 else "note",
         f"On {listed(differing)}, {name} maps differ from clean ones. The largest change is in their "
-        f"{what} on {split}: from {old:.3g} to {new:.3g}, "
-        f"or {size:.1f} clean standard deviations.",
+        f"{what}{which(split, differing)}: from {old:.3g} to {new:.3g}"
+        + (f", or {size:.1f} clean standard deviations." if spread else "."),
     )

@@ -81,8 +81,7 @@ class EarlyWarning(Audit):
         }
 
     def settings(self) -> dict[str, Any]:
-        layers = {role: [tap.name for tap in reader.taps] for role, reader in self._readers.items()}
-        return {"false_alarm_rate": self.false_alarm_rate, "layers": layers}
+        return {"false_alarm_rate": self.false_alarm_rate}
 
     def prepare(self, run: Run) -> None:
         self._readers = choose_readers(run.subject)
@@ -111,7 +110,7 @@ class EarlyWarning(Audit):
             run.note(f"Early warning needs at least {3 * MIN_PART} finite clean samples.")
             return
         scorer = Scorer.fit(fitted, held_out)
-        if 1 / (scorer.held_out + 1) > self.false_alarm_rate:
+        if not self._can_flag(scorer):
             run.note(
                 f"Early warning can flag no single sample at a false-alarm rate of "
                 f"{self.false_alarm_rate:g} from {count} clean samples. It needs at least "
@@ -178,7 +177,11 @@ class EarlyWarning(Audit):
             yield from stat(split, f"caught{suffix}", intervals.share(flagged[failed]))
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
-        return warning_report.describe(summary, self.false_alarm_rate)
+        can_flag = self._detector is not None and self._can_flag(self._detector.scorer)
+        return warning_report.describe(summary, self.false_alarm_rate, can_flag)
+
+    def _can_flag(self, scorer: Scorer) -> bool:
+        return 1 / (scorer.held_out + 1) <= self.false_alarm_rate
 
 
 def _part(rows: Rows, first: int, count: int) -> dict[str, Tensor]:

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 
-from lightning_xai.audits.figures import above, below, dots, listed, told
+import numpy as np
+
+from lightning_xai.audits.figures import above, below, dots, listed, told, which
 from lightning_xai.engine.summary import Summary
-from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Shape
+from lightning_xai.metrics.scorer import SCORE
+from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Series, Shape
 
 LABELS = {
     "": "early warning",
@@ -12,10 +15,12 @@ LABELS = {
     "_input": "input statistics alone",
     "_msp": "maximum softmax",
 }
+# Denser near zero, where a detector is used.
+FALSE_ALARM_RATES = (np.linspace(0, 1, 41) ** 2).round(6)
 
 
-def describe(summary: Summary, rate: float) -> Iterable[Shape]:
-    yield from _findings(summary, rate)
+def describe(summary: Summary, rate: float, can_flag: bool) -> Iterable[Shape]:
+    yield from _findings(summary, rate, can_flag)
     figures = (
         (
             "auroc",
@@ -40,24 +45,52 @@ def describe(summary: Summary, rate: float) -> Iterable[Shape]:
         ]
         if series:
             yield Curve(name, title, caption, "", y_label, series, levels=levels)
+    for split in summary.shown:
+        if summary.get(split, "auroc"):
+            yield _roc(summary, split)
 
 
-def _findings(summary: Summary, rate: float) -> Iterable[Finding]:
+def _roc(summary: Summary, split: str) -> Curve:
+    series = []
+    for suffix, label in LABELS.items():
+        if summary.get(split, f"auroc{suffix}"):
+            clean, shifted = (summary.rows[one][suffix or SCORE] for one in (CLEAN, split))
+            clean, shifted = np.sort(clean[np.isfinite(clean)]), shifted[np.isfinite(shifted)]
+            # A sample is flagged once the threshold lets through the clean ones that score as high.
+            cost = (len(clean) - np.searchsorted(clean, shifted)) / len(clean)
+            flagged = (cost <= FALSE_ALARM_RATES[:, None]).mean(1)
+            series.append(
+                Series(label, FALSE_ALARM_RATES.tolist(), flagged.tolist(), control=suffix == "_msp")
+            )
+    return Curve(
+        "roc",
+        "Shifted samples flagged at each false-alarm rate (ROC)",
+        "The nearer to the top left corner, the better.",
+        "share of clean samples flagged",
+        "share of shifted samples flagged",
+        [*series, Series("chance", [0.0, 1.0], [0.0, 1.0], control=True)],
+        panel=split,
+    )
+
+
+def _findings(summary: Summary, rate: float, can_flag: bool) -> Iterable[Finding]:
     clean = summary.get(CLEAN, "flagged")
     if clean is None:
         return
     yield Finding(
         "note",
         f"Of {clean.n:,} clean samples that the detector never saw it flags {told(clean, '.1%')}, "
-        f"for a target of {rate:.1%}.",
+        f"for a target of {rate:.1%}."
+        if can_flag
+        else f"The clean samples are too few to flag any single sample at a false-alarm rate of {rate:.1%}.",
     )
     tests = {split: test for split in summary.shifts if (test := summary.get(split, "alarm"))}
     alarms = [split for split, test in tests.items() if test.value]
     if alarms:
         yield Finding(
             "note",
-            f"With no labels, {len(alarms)} of {len(tests)} shifted splits raise an alarm as a whole: "
-            f"{listed(alarms)}.",
+            f"With no labels, an alarm is raised on {listed(alarms)}"
+            + (f" ({len(alarms)} of {len(tests)})." if len(tests) > 1 else "."),
         )
     if quiet := [split for split in tests if split not in alarms]:
         yield Finding("note", f"No alarm is raised on {listed(quiet)}: these samples show no clear shift.")
@@ -67,12 +100,12 @@ def _findings(summary: Summary, rate: float) -> Iterable[Finding]:
         for split in tests
         if below(caught := summary.get(split, "caught"), 0.5) and caught and _fails_more(summary, split)
     ]
-    if missed:
-        worst = min(missed, key=lambda caught: caught.value)
+    if missed and can_flag:
+        worst, splits = min(missed, key=lambda caught: caught.value), [caught.split for caught in missed]
         yield Finding(
             "warning",
-            f"Most failures on {listed(caught.split for caught in missed)} go unflagged: the detector "
-            f"catches as few as {told(worst, '.0%')}. Do not rely on single flags there.",
+            f"Most failures on {listed(splits)} go unflagged: the detector catches only "
+            f"{told(worst, '.0%')}{which(worst.split, splits)}. Do not rely on single flags there.",
         )
     if beaten := [s for s in tests if above(summary.get(s, "auroc_msp"), summary.get(s, "auroc"))]:
         yield Finding("warning", f"The model's own confidence is the better detector on {listed(beaten)}.")

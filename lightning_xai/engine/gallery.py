@@ -15,11 +15,12 @@ class Gallery:
     def __init__(self) -> None:
         self.kept: defaultdict[tuple[str, str, str], list[Example]] = defaultdict(list)
         self.quota: dict[str, int] = {}
+        self.figures: list[object] = []  # Those that audits share, once one has drawn them.
 
     def offer(
         self, audit: str, group: str, probe: Probe, ranks: np.ndarray, build: Callable[[int], Example]
     ) -> None:
-        """Keep the samples of lowest rank. `build(row)` draws one, and is called only if it is kept for now."""
+        """Keep the samples of lowest rank. `build(row)` draws one, and is called only if it is kept."""
         kept, quota = self.kept[audit, group, probe.split], self.quota.get(probe.split, PER_SPLIT)
         for row in np.lexsort((probe.index, ranks))[:quota].tolist():
             if np.isfinite(ranks[row]) and (

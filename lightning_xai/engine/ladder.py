@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from statistics import fmean
 
+from lightning_xai.metrics.differences import any_p
 from lightning_xai.reporting.shapes import Grid, Shape, Stat
 from lightning_xai.shifts.kinds import NoiseFloor, Shift
 
@@ -61,4 +62,7 @@ def _mean(split: str, stats: list[Stat]) -> Stat:
 
     low, high = bound(stat.low for stat in stats), bound(stat.high for stat in stats)
     value, n = fmean(stat.value for stat in stats), min(stat.n for stat in stats)
+    if stats[0].stat == "p_value":
+        # A mean of p-values is not one. This asks whether any of the conditions differs.
+        value = any_p([stat.value for stat in stats])
     return Stat(split, stats[0].explainer, stats[0].stat, value, low, high, n)

@@ -80,16 +80,17 @@ class Pass:
         for audit, count in self.counts.items():
             audit.fit(run, count)
         gathered = run.host.ranks.gather((self._observe(), dict(run.gallery.kept)))
-        sections, frames = [], []
-        for audit, count in self.counts.items():
+        sections, frames = {}, {}
+        # A figure that several audits can draw goes to the first, so to the one with most samples.
+        for audit, count in sorted(self.counts.items(), key=lambda item: -item[1]):
             names = [CLEAN, *self.shifts[audit]]
             rows = {
                 name: joined(parts.get((audit.name, name), []) for parts, _ in gathered) for name in names
             }
             examples = run.gallery.merged(audit.name, [kept for _, kept in gathered])
-            sections.append(section(audit, run, rows, self.shifts[audit], count, examples))
-            frames += long_form(audit.name, rows)
-        return sections, frames
+            sections[audit] = section(audit, run, rows, self.shifts[audit], count, examples)
+            frames[audit] = long_form(audit.name, rows)
+        return [sections[a] for a in self.counts], [frame for a in self.counts for frame in frames[a]]
 
     def _observe(self) -> dict[tuple[str, str], list[Rows]]:
         run, count = self.run, max(self.counts.values())

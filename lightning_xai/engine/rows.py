@@ -13,7 +13,8 @@ from lightning_xai.features.base import widen
 from lightning_xai.reporting.report import SAMPLE_COLUMNS
 
 # Columns are `stat` or `explainer/stat`. Those that start with "_" are working data: they may have any shape
-# and are not reported. Every table has `_position`, `_index`, `_finite`, `_prediction`, `_label` and `_correct`.
+# and are not reported. Every table has `_position`, `_index`, `_finite`, `_prediction`, `_label` and
+# `_correct`.
 Rows = dict[str, np.ndarray]
 
 
@@ -32,8 +33,8 @@ def to_rows(probe: Probe, scores: Mapping[str, Tensor]) -> Rows:
         score = torch.as_tensor(score)
         if score.shape[:1] != (len(probe),) or (score.ndim > 1 and not name.startswith("_")):
             raise ValueError(
-                f"An audit must give one number for each sample, but {name!r} has shape {tuple(score.shape)} for "
-                f"{len(probe)} samples."
+                f"An audit must give one number for each sample, but {name!r} has shape "
+                f"{tuple(score.shape)} for {len(probe)} samples."
             )
         columns[name] = score
     rows = {name: column.detach().cpu() for name, column in columns.items()}
@@ -49,7 +50,7 @@ def public(rows: Iterable[str]) -> list[str]:
 
 
 def joined(ranks: Iterable[list[Rows]]) -> Rows:
-    """The batches of all ranks as one table, in the seeded order. A column that a batch lacks is NaN there."""
+    """The batches of all ranks as one table, in the seeded order. A column is NaN where a batch lacks it."""
     parts = list(chain(*ranks))
     if not parts:
         return {}

@@ -41,6 +41,14 @@ class Summary:
         """The splits that get a figure of their own."""
         return {split: rows for split, rows in self.rows.items() if split not in self.ladder}
 
+    def first_to_show(self, figure: str) -> bool:
+        """For a figure or sentence that several audits can give: whether none has yet, of these splits."""
+        claim, drawn = (figure, dict(self.shifts)), self.run.gallery.figures
+        if claim in drawn:
+            return False
+        drawn.append(claim)
+        return True
+
 
 def section(
     audit: "Audit",
@@ -93,8 +101,10 @@ def _non_finite(summary: Summary) -> Iterable[Shape]:
                 n=len(summary.rows[split]["_finite"]),
                 logged=split in summary.shown,
             )
-    if worst := [f"{count} on {split}" for split, count in counts.items() if count][:5]:
-        yield Finding(
-            "warning",
-            f"Samples with a NaN or an infinity in their input or output were left out: {', '.join(worst)}.",
+    if worst := [f'{count} in "{split}"' for split, count in counts.items() if count]:
+        worst[5:] = [f"and some in {len(worst) - 5} more splits"] * (len(worst) > 5)
+        text = (
+            f"Samples with a NaN or an infinity in their input or output were left out: {', '.join(worst)}."
         )
+        if summary.first_to_show(text):
+            yield Finding("warning", text)

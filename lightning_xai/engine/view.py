@@ -1,6 +1,6 @@
 """A faster view of any model: BatchNorm folded away, weights channels-last and cast once.
 
-It swaps the arguments of single operations, so the model is neither copied nor changed and its hooks still fire.
+It swaps the arguments of single operations, so the model is neither copied nor changed, and its hooks fire.
 """
 
 from collections import Counter
@@ -48,9 +48,8 @@ class Survey(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.kinked = False
-        self.convolutions: list[
-            tuple[Tensor, Tensor]
-        ] = []  # Weight and output, which keeps their ids unique.
+        # Weight and output, which keeps their ids unique.
+        self.convolutions: list[tuple[Tensor, Tensor]] = []
         self._norms: dict[int, Norm] = {}
         self._uses: Counter[int] = Counter()
         self._last: Tensor | None = None
@@ -111,7 +110,11 @@ class View(TorchFunctionMode):
             return args[0]
         if (func is F.conv2d or func is F.linear) and _own_weights(args):
             self.check_settled()
-            result = func(args[0], *self._prepared(args[1], args[2]), *args[3:], **(kwargs or {}))
+            dtype = self.dtype
+            if not torch.is_autocast_enabled(args[0].device.type):
+                # A model may keep a part of itself out of mixed precision.
+                dtype = torch.promote_types(dtype, args[0].dtype)
+            result = func(args[0], *self._prepared(args[1], args[2], dtype), *args[3:], **(kwargs or {}))
             if norm := self.folds.get(id(args[1])):
                 self._awaited = result, norm
             return result
@@ -120,8 +123,10 @@ class View(TorchFunctionMode):
             raise OtherPath
         return result
 
-    def _prepared(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        key = id(weight), id(bias), self.dtype
+    def _prepared(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None]:
+        key = id(weight), id(bias), dtype
         if key not in self._weights:
             norm = self.folds.get(id(weight))
             weight, bias = weight.detach(), None if bias is None else bias.detach()
@@ -135,7 +140,7 @@ class View(TorchFunctionMode):
                     weight = weight * scale.view(-1, 1, 1, 1)
             layout = torch.channels_last if self.channels_last and weight.ndim == 4 else torch.preserve_format
             self._weights[key] = (
-                weight.to(self.dtype, memory_format=layout),
-                None if bias is None else bias.to(self.dtype),
+                weight.to(dtype, memory_format=layout),
+                None if bias is None else bias.to(dtype),
             )
         return self._weights[key]

@@ -63,7 +63,8 @@ class IntegratedGradients(Explainer):
                 a not in (1, b) for a, b in zip(given.shape[::-1], end.shape[::-1], strict=False)
             ):
                 raise ValueError(
-                    f"A `baseline` of shape {tuple(given.shape)} does not fit inputs of {tuple(end.shape[1:])}."
+                    f"A `baseline` of shape {tuple(given.shape)} does not fit inputs of "
+                    f"{tuple(end.shape[1:])}."
                 )
             start = given.expand_as(end)
         return torch.where(probe.features.valid(inputs)[..., None], start, end) if inputs.is_text else start
@@ -101,7 +102,7 @@ def _path_sums(
     nodes: np.ndarray,
     weights: np.ndarray,
 ) -> Tensor:
-    """For each row of `weights`, the weighted sum of the gradients at the nodes. One chunk exists at a time."""
+    """For each row of `weights`, the weighted sum of the gradients at the nodes, a chunk at a time."""
     subject, steps = probe.subject, len(nodes)
     along, shares = span.new_tensor(nodes), span.new_tensor(weights)
     sums = span.new_zeros(len(weights), len(rows), *span.shape[1:])

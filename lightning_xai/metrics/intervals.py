@@ -60,5 +60,8 @@ def auroc(negatives: np.ndarray, positives: np.ndarray) -> Estimate | None:
     value = float(beaten.mean())
     if min(m, n) < 2:
         return Estimate(value, None, None, m + n)
+    if value in (0, 1):
+        # DeLong's interval has no width where the two are fully apart, however few the samples.
+        return _wilson(value, min(m, n))._replace(n=m + n)
     half = Z * math.sqrt(beaten.var(ddof=1) / n + beating.var(ddof=1) / m)
     return Estimate(value, max(0.0, value - half), min(1.0, value + half), m + n)
