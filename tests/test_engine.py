@@ -171,3 +171,21 @@ def test_a_subclass_of_a_built_in_is_called_through_its_own_attribute():
     torch.testing.assert_close(
         xai.explain(model, images, Squared()), xai.explain(model, images, "saliency") ** 2, atol=0, rtol=1e-5
     )
+
+
+def test_a_model_that_leaves_torch_is_refused_gradients_with_the_reason():
+    class Module(nn.Module):
+        def forward(self, x):
+            return torch.from_numpy(x.detach().numpy()[:, :3])
+
+    with pytest.raises(xai.NotApplicable, match="no gradient"):
+        xai.explain(Module(), torch.randn(4, 5), "saliency")
+
+
+def test_a_saturated_sigmoid_stays_linear():
+    rows, model = torch.linspace(-18, 18, 200)[:, None], nn.Sigmoid()
+    data, adapter = toys.loader(rows, rows > 0), xai.Adapter(output="probabilities")
+    assert (
+        xai.evaluate(model, data, [xai.SurrogateFidelity()], {}, adapter).scalars()["fidelity/id/linearity"]
+        > 0.99
+    )

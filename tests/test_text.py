@@ -226,3 +226,11 @@ def test_what_has_no_meaning_for_text_is_said_at_set_up():
         xai.evaluate(model, data, [xai.Calibration()], shifts={"noise": xai.Corruption("gaussian_noise", 1)})
     with pytest.warns(UserWarning, match="needs twins"):
         xai.evaluate(model, data, [xai.AttributionDrift()], shifts={"other": xai.Unpaired(data)})
+
+
+def test_a_decoder_reads_streamed_batches_of_different_widths():
+    model, texts = classifier("llama"), sentences(6)
+    batches = [dict(tokenizer()([text], return_tensors="pt")) for text in texts]
+    expected = torch.cat([model(**batch).logits for batch in batches]).softmax(1).amax(1).mean().item()
+    found = xai.evaluate(model, batches, [xai.Calibration()], {}).scalars()
+    assert found["calibration/id/confidence"] == pytest.approx(expected, abs=1e-5)

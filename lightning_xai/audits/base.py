@@ -138,6 +138,10 @@ class Audit(AuditCallback):
     def observes(self, run: Run, split: str, shift: Shift) -> bool:
         return True
 
+    def twin_count(self, run: Run, count: int) -> int:
+        """How many of its `count` clean samples it wants the twins of."""
+        return count
+
     def rehearse(self, probe: Probe) -> None:
         """A cheap trial on two clean samples, before training starts."""
         self.observe(probe)

@@ -76,5 +76,5 @@ class AuditCallback(lightning.Callback, pytorch_lightning.Callback):  # type: ig
             self._session.record.save_history(checkpoint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._session and self._session.fitting:
-            self._session.record.load_history(checkpoint)
+        if self._session:
+            self._session.resume(checkpoint)

@@ -36,10 +36,18 @@ class Session:
         self._rehearsed = self._witnessed = self._finished = False
         self._witness: Witness | None = None
         self._step_notes: list[str] = []
+        self._loaded: dict[str, int] = {}
         # What this validation will log; None until it is measured.
         self._values: dict[str, float] | None = None
         self._failure: Exception | None = None
         self._said: set[str] = set()
+
+    def resume(self, checkpoint: dict[str, Any]) -> None:
+        if self.fitting:
+            self.record.load_history(checkpoint)
+        else:
+            # After a fit, the Trainer's counters are its last epoch's, whichever checkpoint is tested.
+            self._loaded = {"epoch": checkpoint["epoch"], "step": checkpoint["global_step"]}
 
     def rehearse(self) -> None:
         """Try every setting before the first training step."""
@@ -147,6 +155,7 @@ class Session:
                 data if audit.data is None else audit.data, shifts if audit.shifts is None else audit.shifts
             )
         host = surroundings.host(trainer, self.stage, self.ranks, loaders)
+        host.about |= self._loaded
         if trainer.fast_dev_run or trial:
             host = replace(host, most_samples=TRIAL_SAMPLES, most_batches=1)
         with surroundings.as_validation(trainer):

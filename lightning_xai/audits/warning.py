@@ -90,6 +90,11 @@ class EarlyWarning(Audit):
                 "Early warning found no hidden layer with a gradient, so it reads only inputs and outputs."
             )
 
+    def twin_count(self, run: Run, count: int) -> int:
+        # Twins of the samples that the detector has seen are not scored.
+        used = _used(min(count, len(run.clean)))
+        return used.start if used.stop == min(count, len(run.clean)) else count
+
     def rehearse(self, probe: Probe) -> None:
         views(probe, self._readers)
 
@@ -97,10 +102,8 @@ class EarlyWarning(Audit):
         # They share other audits' backward passes. In `active` they would run on unscored twins too.
         run.readers += [(reader, count) for reader in self._readers.values()]
         count = min(count, len(run.clean))
-        part = min(count // 3, MAX_PART)
-        # The reported samples come first, where audits that take fewer have their gradients already.
-        start = min(count - 2 * part, MAX_PART)
-        self._used, self._detector = range(start, start + 2 * part), None
+        self._used, self._detector = _used(count), None
+        start, part = self._used.start, len(self._used) // 2
         rows = run.read_ahead(
             lambda probe: {f"_view/{name}": view for name, view in views(probe, self._readers).items()},
             self._used.stop,
@@ -182,6 +185,13 @@ class EarlyWarning(Audit):
 
     def _can_flag(self, scorer: Scorer) -> bool:
         return 1 / (scorer.held_out + 1) <= self.false_alarm_rate
+
+
+def _used(count: int) -> range:
+    """The reported samples come first, where audits that take fewer have their gradients already."""
+    part = min(count // 3, MAX_PART)
+    start = min(count - 2 * part, MAX_PART)
+    return range(start, start + 2 * part)
 
 
 def _part(rows: Rows, first: int, count: int) -> dict[str, Tensor]:

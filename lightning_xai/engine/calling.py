@@ -89,7 +89,7 @@ def _function(model: nn.Module, adapter: Adapter) -> Callable[..., Any]:
         takes_model = len(required) == 2 and not isinstance(adapter.forward, nn.Module)
         return partial(adapter.forward, model) if takes_model else partial(adapter.forward)
     owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
-    if owner.__name__ in ("Module", "LightningModule") and "forward" not in vars(model):
+    if (owner is nn.Module or owner.__name__ == "LightningModule") and "forward" not in vars(model):
         child = next(
             (name for name, part in model.named_children() if any(True for _ in part.parameters())), "net"
         )

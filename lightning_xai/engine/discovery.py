@@ -46,7 +46,16 @@ def _neighbours(thing: Any) -> list[Any]:
         return list(thing[:32])
     if isinstance(thing, type | ModuleType | Tensor):
         return []
-    found = [value for name, value in getattr(thing, "__dict__", {}).items() if name not in BACK_REFERENCES]
+    own = {**vars(type(thing)), **getattr(thing, "__dict__", {})}
+    # Class attributes too, but not the methods, which lead to all that their module imports.
+    found = [
+        value
+        for name, value in own.items()
+        if name not in BACK_REFERENCES
+        and (
+            name in getattr(thing, "__dict__", {}) or not (name.startswith("_") or hasattr(value, "__get__"))
+        )
+    ]
     return [*found, type(thing).__getitem__] if isinstance(thing, torch.utils.data.Dataset) else found
 
 

@@ -43,7 +43,7 @@ class Pass:
         if not self.counts:
             raise NotApplicable(" ".join(run.notes))
         for split in self.splits:
-            split.open(run, max(self.counts[audit] for audit in split.audits))
+            split.open(run, max(self._limits(split).values()))
 
     def _admit(self, job: Job) -> None:
         audit, run = job.audit, self.run
@@ -68,6 +68,13 @@ class Pass:
             if split is None:
                 self.splits.append(split := Split(name, shift))
             split.audits.append(audit)
+
+    def _limits(self, split: Split | None) -> dict["Audit", int]:
+        """The audits that observe a split, or the clean one, and how many of its samples each takes."""
+        if split is None:
+            return self.counts
+        counts = {audit: self.counts[audit] for audit in split.audits}
+        return {a: a.twin_count(self.run, n) for a, n in counts.items()} if split.shift.paired else counts
 
     def rehearse(self) -> None:
         """Try every audit on two samples, so that what cannot work fails before any training."""
@@ -97,12 +104,12 @@ class Pass:
         parts: defaultdict[tuple[str, str], list[Rows]] = defaultdict(list)
         with tqdm(**self._progress()) as bar:
             for split, probe in probes(run, self.splits, count):
-                audits = self.counts if split is None else split.audits
-                due = {a: within(probe, self.counts[a]) for a in audits if probe.position[0] < self.counts[a]}
+                limits = self._limits(split)
+                due = {a: within(probe, limit) for a, limit in limits.items() if probe.position[0] < limit}
                 self._trace(due)
                 for audit, part in due.items():
                     parts[audit.name, probe.split].append(to_rows(part, audit.observe(part)))
-                    bar.update(len(part) / self.counts[audit])
+                    bar.update(len(part) / limits[audit])
         return dict(parts)
 
     @staticmethod
@@ -116,13 +123,10 @@ class Pass:
     def _progress(self) -> dict[str, Any]:
         """Each audit of each split counts alike, since those with few samples are the slow ones."""
         host, total = self.run.host, 0.0
-        for samples, audits in [
-            (None, self.counts),
-            *((split.samples, split.audits) for split in self.splits),
-        ]:
-            for audit in audits:
-                mine = self.run.positions(samples or self.run.clean, self.counts[audit])
-                total += sum(map(len, mine)) / self.counts[audit]
+        for split in (None, *self.splits):
+            for limit in self._limits(split).values():
+                mine = self.run.positions((split and split.samples) or self.run.clean, limit)
+                total += sum(map(len, mine)) / limit
         return {
             "total": total + 1e-9,
             "desc": "Auditing",

@@ -41,7 +41,10 @@ class Reading:
     def logits(self, outputs: Tensor) -> Tensor:
         """Rows whose softmax is the model's probabilities."""
         if self.kind == "probabilities":
-            return self.scores(outputs).clamp(min=torch.finfo(outputs.dtype).tiny).log()
+            info = torch.finfo(outputs.dtype)
+            # One minus a sigmoid rounds to 0 long before it would underflow.
+            least = outputs.new_tensor([info.eps / 4, info.tiny] if self.width == 1 else [info.tiny])
+            return self.scores(outputs).clamp(min=least).log()
         return self.scores(outputs) / 2 if self.width == 1 else outputs
 
     def predictions(self, outputs: Tensor) -> Tensor:

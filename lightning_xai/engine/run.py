@@ -26,7 +26,7 @@ from lightning_xai.engine.setting import Setting, standardise
 from lightning_xai.engine.streams import STREAM_LIMIT, Streamed
 from lightning_xai.engine.subject import Subject, default_chunk
 from lightning_xai.features.columns import Columns
-from lightning_xai.features.inputs import Inputs
+from lightning_xai.features.inputs import Inputs, padding_id
 from lightning_xai.features.pixels import Normalisation
 from lightning_xai.reporting.shapes import CLEAN
 from lightning_xai.shifts.kinds import Shift
@@ -108,6 +108,7 @@ class Run(Setting):
                 count,
                 self.host.ranks,
                 self.host.device,
+                padding_id(self.model),
                 limit,
                 most_batches,
             )

@@ -43,10 +43,11 @@ class Streamed(Samples):
         count: int,
         ranks: Ranks,
         device: torch.device,
+        pad_id: int,
         limit: int = STREAM_LIMIT,
         most_batches: int | None = None,
     ) -> None:
-        self.device = device
+        self.device, self.pad_id = device, pad_id
         seed_globals(seed, "stream")
         raw = _own_iterator(loader)
         self.first_raw = list(next(([batch] for batch in raw), []))
@@ -93,4 +94,4 @@ class Streamed(Samples):
         for position in positions:
             _, slots, inputs, labels = zip(*(self.kept[at] for at in position), strict=True)
             joined = torch.cat(labels).to(self.device) if isinstance(labels[0], Tensor) else labels[0]
-            yield Batch(Inputs.join(inputs).to(self.device), joined, np.array(slots), position)
+            yield Batch(Inputs.join(inputs, self.pad_id).to(self.device), joined, np.array(slots), position)

@@ -222,7 +222,12 @@ class Subject:
         except NotApplicable:
             return self._outputs(one, self.precision.exact, mode).detach(), None
         with torch.enable_grad(), self.without_tf32():
-            outputs = self._outputs(self.with_leaf(one, leaf), self.precision.exact, mode)
+            try:
+                outputs = self._outputs(self.with_leaf(one, leaf), self.precision.exact, mode)
+            except RuntimeError as error:
+                if "numpy()" not in str(error):
+                    raise
+                return self.sample_outputs[:1].detach(), None
             if not outputs.requires_grad:
                 return outputs, None
             return outputs.detach(), torch.autograd.grad(outputs[0, 0], leaf, allow_unused=True)[0]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 MAIN_KEYS = (
     "pixel_values",
@@ -105,18 +105,24 @@ class Inputs:
         return replace(self, values=self.values.to(device), extras=extras)
 
     @staticmethod
-    def join(parts: Sequence["Inputs"]) -> "Inputs":
+    def join(parts: Sequence["Inputs"], pad_id: int) -> "Inputs":
         """One batch from several. Texts are padded to the longest, under a zero attention mask."""
         first = parts[0]
 
-        def cat(tensors: list[Tensor]) -> Tensor:
+        def cat(tensors: list[Tensor], fill: int = 0) -> Tensor:
             if first.is_text and tensors[0].ndim == 2:
                 width = max(tensor.shape[1] for tensor in tensors)
-                tensors = [F.pad(tensor, (0, width - tensor.shape[1])) for tensor in tensors]
+                tensors = [F.pad(tensor, (0, width - tensor.shape[1]), value=fill) for tensor in tensors]
             return torch.cat(tensors)
 
         extras = {name: cat([part.extras[name] for part in parts]) for name in first.extras}
-        return replace(first, values=cat([part.values for part in parts]), extras=extras)
+        return replace(first, values=cat([part.values for part in parts], pad_id), extras=extras)
+
+
+def padding_id(model: nn.Module) -> int:
+    """A decoder finds its last token by this id, not by the attention mask."""
+    stated = (getattr(getattr(part, "config", None), "pad_token_id", None) for part in model.modules())
+    return next((token for token in stated if isinstance(token, int)), 0)
 
 
 def main_key(tensors: Mapping[str, Tensor]) -> str | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from lightning_xai.features.inputs import Inputs
+from lightning_xai.features.inputs import Inputs, padding_id
 from lightning_xai.seeding import generator, random_state, seed_globals
 from lightning_xai.shifts import corruptions
 
@@ -100,7 +100,7 @@ class Transform(Computed):
         for row, index in enumerate(clean.index.tolist()):
             seed_globals(clean.seed, "transform", index, device=device)
             parts.append(self._call(clean.inputs[row : row + 1]))
-        return Inputs.join(parts)
+        return Inputs.join(parts, padding_id(clean.subject.model))
 
     def _call(self, inputs: Inputs) -> Inputs:
         # Indexing copies, so that an in-place function cannot change the clean inputs.
