@@ -8,13 +8,13 @@ from torch import Tensor
 from lightning_xai import checks
 from lightning_xai.audits import faithfulness_report
 from lightning_xai.audits.base import ExplainerAudit, count, stat
-from lightning_xai.engine.masking import Masked, check_maskable
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import public
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.summary import Summary
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.explainers.random_attribution import RandomAttribution
+from lightning_xai.features.masking import Masked, check_maskable
 from lightning_xai.metrics import faithfulness, intervals, overlap
 from lightning_xai.reporting.shapes import Shape
 

@@ -10,13 +10,13 @@ from lightning_xai.audits import stability_report, stability_variants
 from lightning_xai.audits.base import ExplainerAudit, count, need_classifier, stat
 from lightning_xai.engine.certificates import MuS, certify_rows, check_radii, mildly_smoothed
 from lightning_xai.engine.classifiers import Classifier, Plain, classify
-from lightning_xai.engine.masking import Masked, check_maskable, moved_by_left_padding, with_patch_size
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import public
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.summary import Summary
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.features.base import Features
+from lightning_xai.features.masking import Masked, check_maskable, moved_by_left_padding, with_patch_size
 from lightning_xai.metrics import intervals, noise, overlap
 from lightning_xai.metrics.faithfulness import places
 from lightning_xai.metrics.plans import Guarantee, Sampling

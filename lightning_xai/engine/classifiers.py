@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from lightning_xai.engine.masking import Masked
+from lightning_xai.features.masking import Masked
 
 # A row of the batch, and which of its features are kept, packed into bits.
 Query = tuple[int, bytes]

@@ -14,7 +14,6 @@ from lightning_xai.engine.adapter import Adapter
 from lightning_xai.engine.certificates import Certificate, MuS, certify_rows, check_radii
 from lightning_xai.engine.classifiers import Plain
 from lightning_xai.engine.isolation import isolated
-from lightning_xai.engine.masking import Masked, check_maskable
 from lightning_xai.engine.precision import full_name
 from lightning_xai.engine.reading import AMBIGUOUS, Reading, read
 from lightning_xai.engine.setting import Setting, standardise
@@ -23,6 +22,7 @@ from lightning_xai.explainers.base import Explainer
 from lightning_xai.explainers.named import named
 from lightning_xai.explainers.trace import Reader
 from lightning_xai.features.inputs import Inputs
+from lightning_xai.features.masking import Masked, check_maskable
 from lightning_xai.features.patches import Patches
 from lightning_xai.metrics import noise
 from lightning_xai.metrics.plans import Guarantee, Sampling

@@ -12,10 +12,10 @@ from scipy import special
 from torch import Tensor
 
 from lightning_xai import checks
-from lightning_xai.engine.masking import Masked, check_maskable, with_patch_size
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.features.base import Features
 from lightning_xai.features.inputs import Inputs
+from lightning_xai.features.masking import Masked, check_maskable, with_patch_size
 from lightning_xai.metrics import subsets
 
 if TYPE_CHECKING:

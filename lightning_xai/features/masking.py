@@ -2,22 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lightning_xai.checks import NotApplicable
-from lightning_xai.engine.subject import Subject
 from lightning_xai.features.base import Features
 from lightning_xai.features.inputs import Inputs
 from lightning_xai.features.patches import Patches
 from lightning_xai.features.tokens import attended
 
+if TYPE_CHECKING:
+    from lightning_xai.engine.subject import Subject
+
 
 class Masked:
     """`rows` says which sample each keep-mask is for. Only one chunk of masked inputs exists at a time."""
 
-    def __init__(self, subject: Subject, features: Features, inputs: Inputs) -> None:
+    def __init__(self, subject: "Subject", features: Features, inputs: Inputs) -> None:
         self.subject, self.features, self.inputs = subject, features, inputs
 
     @torch.no_grad()
@@ -53,7 +56,7 @@ def with_patch_size(features: Features, size: int | None) -> Features:
     return Patches((features.channels, features.height, features.width), size)
 
 
-def check_maskable(subject: Subject, features: Features) -> None:
+def check_maskable(subject: "Subject", features: Features) -> None:
     """A text model that is never handed the attention mask would read as perfectly stable."""
     if not subject.sample.is_text:
         return
@@ -70,7 +73,7 @@ def check_maskable(subject: Subject, features: Features) -> None:
         )
 
 
-def moved_by_left_padding(subject: Subject, sample: Inputs) -> bool:
+def moved_by_left_padding(subject: "Subject", sample: Inputs) -> bool:
     """Whether padding before a text changes its output, as where the head reads the first position."""
     if not sample.is_text or not (lead := attended(sample).int().argmax(1)).any():
         return False
