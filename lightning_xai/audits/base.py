@@ -1,6 +1,6 @@
 """The base of every audit: its settings, and the methods that a pass calls."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ from lightning_xai.audits.callback import AuditCallback
 from lightning_xai.engine.adapter import Adapter
 from lightning_xai.engine.precision import full_name
 from lightning_xai.engine.probe import Probe
-from lightning_xai.engine.rows import public
+from lightning_xai.engine.rows import Rows, public
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.splits import check_shifts
 from lightning_xai.engine.summary import Summary
@@ -25,6 +25,8 @@ from lightning_xai.reporting.shapes import Shape, Stat
 from lightning_xai.shifts.kinds import Shift, check_loader
 
 MAX_SAMPLES = 10_000_000
+# The least and the most that a score can be. Its interval keeps within them.
+Range = tuple[float, float]
 
 
 def _adapter(adapter: Any) -> Adapter:
@@ -211,5 +213,11 @@ def stat(split: str, column: str, estimate: Estimate | None) -> Iterator[Stat]:
         yield Stat(split, explainer, name, *estimate)
 
 
-def count(split: str, column: str, flags: np.ndarray) -> Iterator[Stat]:
-    return stat(split, column, Estimate(float(flags.sum()), None, None, len(flags)))
+def means(split: str, rows: Rows, range_of: Callable[[str], Range | None]) -> Iterator[Stat]:
+    """The count of `degenerate` maps, and the mean of each other score for which `range_of` gives a range."""
+    for column in public(rows):
+        name, values = column.rpartition("/")[2], rows[column]
+        if name == "degenerate":
+            yield from stat(split, column, Estimate(float((values != 0).sum()), None, None, len(values)))
+        elif limits := range_of(name):
+            yield from stat(split, column, intervals.mean(values, *limits))

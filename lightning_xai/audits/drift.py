@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lightning_xai import checks
 from lightning_xai.audits import drift_report
-from lightning_xai.audits.base import ExplainerAudit, count, stat
+from lightning_xai.audits.base import ExplainerAudit, means, stat
 from lightning_xai.engine.probe import Probe
-from lightning_xai.engine.rows import Rows, public
+from lightning_xai.engine.rows import Rows
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.summary import Summary
 from lightning_xai.explainers.base import Explainer
@@ -84,12 +84,7 @@ class AttributionDrift(ExplainerAudit):
     def _ranked(self, probe: Probe, explainer: Explainer) -> overlap.Ranked:
         def rank() -> overlap.Ranked:
             maps = self._maps(probe, explainer).flatten(1)
-            valid = (
-                probe.features.valid(probe.inputs)
-                if probe.inputs.is_text
-                else torch.ones_like(maps, dtype=torch.bool)
-            )
-            return overlap.rank(maps, valid, self.top_fraction)
+            return overlap.rank(maps, probe.counted(maps), self.top_fraction)
 
         return probe.remember(("ranked", explainer.key, self.top_fraction), rank)
 
@@ -123,12 +118,7 @@ class AttributionDrift(ExplainerAudit):
 
     def summarise(self, summary: Summary) -> Iterable[Shape]:
         for split, rows in summary.rows.items():
-            for column in public(rows):
-                if column.endswith("/degenerate"):
-                    yield from count(split, column, rows[column] != 0)
-                else:
-                    low = 0 if column.endswith("iou") else -1
-                    yield from stat(split, column, intervals.mean(rows[column], low, 1))
+            yield from means(split, rows, lambda name: (0, 1) if name.endswith("iou") else (-1, 1))
             for explainer in self.active if "_held" in rows else ():
                 yield from _by_outcome(split, explainer.name, rows)
 

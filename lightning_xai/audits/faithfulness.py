@@ -7,15 +7,14 @@ from torch import Tensor
 
 from lightning_xai import checks
 from lightning_xai.audits import faithfulness_report
-from lightning_xai.audits.base import ExplainerAudit, count, stat
+from lightning_xai.audits.base import ExplainerAudit, means
 from lightning_xai.engine.probe import Probe
-from lightning_xai.engine.rows import public
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.summary import Summary
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.explainers.random_attribution import RandomAttribution
 from lightning_xai.features.masking import Masked, check_maskable
-from lightning_xai.metrics import faithfulness, intervals, overlap
+from lightning_xai.metrics import faithfulness, overlap
 from lightning_xai.reporting.shapes import Shape
 
 CONTROL = RandomAttribution()
@@ -120,11 +119,7 @@ class Faithfulness(ExplainerAudit):
         area = faithfulness_report.bounds(summary)
         bounds = {"deletion": area, "insertion": area, "saco": (-1.0, 1.0), "gain": (-np.inf, np.inf)}
         for split, rows in summary.rows.items():
-            for column in public(rows):
-                if (name := column.rpartition("/")[2]) in bounds:
-                    yield from stat(split, column, intervals.mean(rows[column], *bounds[name]))
-                else:
-                    yield from count(split, column, rows[column] != 0)
+            yield from means(split, rows, bounds.get)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
         names = [explainer.name for explainer in self.active if explainer.name != CONTROL.name]

@@ -65,11 +65,7 @@ def _length(values: Tensor) -> Tensor:
 def varies(probe: Probe, explainer: Explainer) -> Tensor:
     """1 where the map is finite and not constant."""
     flat = probe.features.magnitude(probe.attribution(explainer)).flatten(1)
-    valid = (
-        torch.ones_like(flat, dtype=torch.bool)
-        if probe.inputs.is_image
-        else probe.features.valid(probe.inputs)
-    )
+    valid = probe.counted(flat)
     signed = flat if probe.inputs.is_image else probe.features.pool(probe.attribution(explainer))
     usable = overlap.usable(flat, valid) | overlap.usable(signed, valid)
     return torch.where(valid.sum(1) > 1, usable.float(), torch.nan)

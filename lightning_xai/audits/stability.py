@@ -7,17 +7,17 @@ from torch import Tensor
 
 from lightning_xai import checks
 from lightning_xai.audits import stability_report, stability_variants
-from lightning_xai.audits.base import ExplainerAudit, count, need_classifier, stat
+from lightning_xai.audits.base import ExplainerAudit, Range, means, need_classifier
 from lightning_xai.engine.certificates import MuS, certify_rows, check_radii, mildly_smoothed
 from lightning_xai.engine.classifiers import Classifier, Plain, classify
 from lightning_xai.engine.probe import Probe
-from lightning_xai.engine.rows import public
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.summary import Summary
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.features.base import Features
 from lightning_xai.features.masking import Masked, check_maskable, moved_by_left_padding, with_patch_size
-from lightning_xai.metrics import intervals, noise, overlap
+from lightning_xai.features.patches import check_patch_size
+from lightning_xai.metrics import noise, overlap
 from lightning_xai.metrics.faithfulness import places
 from lightning_xai.metrics.plans import Guarantee, Sampling
 from lightning_xai.reporting.shapes import Shape
@@ -71,7 +71,7 @@ class SoftStability(ExplainerAudit):
         self.guarantee = Guarantee(epsilon, delta, sampling)
         self.radii, self.epsilon, self.delta = tuple(sorted(set(check_radii(radii)))), epsilon, delta
         self.top_fraction = checks.between("top_fraction", top_fraction, 0.001, 1)
-        self.patch_size = None if patch_size is None else checks.whole("patch_size", patch_size, 1, 4096)
+        self.patch_size = check_patch_size(patch_size)
         self.control, self.sampling = control, sampling
         self.mus = None if mus is None else noise.check_mus(mus)
         if smoothing is not None:
@@ -199,19 +199,18 @@ class SoftStability(ExplainerAudit):
 
     def summarise(self, summary: Summary) -> Iterable[Shape]:
         for split, rows in summary.rows.items():
-            for column in public(rows):
-                name = column.rpartition("/")[2]
-                if name == "degenerate":
-                    yield from count(split, column, rows[column] != 0)
-                elif name == "mus_radius":
-                    yield from stat(split, column, intervals.mean(rows[column], 0))
-                elif not name.removeprefix("smoothed_").startswith(PER_SAMPLE):
-                    yield from stat(split, column, intervals.share(rows[column]))
+            yield from means(split, rows, _range)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
         names = [explainer.name for explainer in self.active if explainer.name != RANDOM]
         yield from stability_report.describe(summary, names, RANDOM, self.radii)
         yield from stability_variants.describe(summary, names, self.radii, self.guarantee)
+
+
+def _range(name: str) -> Range | None:
+    if name.removeprefix("smoothed_").startswith(PER_SAMPLE):
+        return None
+    return (0, np.inf) if name == "mus_radius" else (0, 1)
 
 
 def _prefixed(prefix: str, scores: Mapping[str, Tensor]) -> dict[str, Tensor]:

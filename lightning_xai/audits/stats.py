@@ -7,12 +7,13 @@ from torch import Tensor
 
 from lightning_xai import checks
 from lightning_xai.audits import stats_report
-from lightning_xai.audits.base import ExplainerAudit, count, stat
+from lightning_xai.audits.base import ExplainerAudit, means
+from lightning_xai.audits.drift_report import MAX_NAMED_COLUMNS
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import Rows
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.summary import Summary
-from lightning_xai.metrics import differences, intervals, maps, overlap
+from lightning_xai.metrics import differences, maps, overlap
 from lightning_xai.reporting.shapes import CLEAN, Shape, Stat
 
 # Each statistic, with the range to which its interval keeps.
@@ -63,18 +64,14 @@ class AttributionStats(ExplainerAudit):
         for explainer in self.active:
             name, own = explainer.name, probe.magnitude(explainer)
             flat = own.flatten(1)
-            valid = (
-                torch.ones_like(flat, dtype=torch.bool)
-                if own.ndim == 3
-                else probe.features.valid(probe.inputs)
-            )
+            valid = probe.counted(flat)
             usable = overlap.usable(flat, valid)
             columns = {f"{name}/{key}": value for key, value in maps.moments(flat, valid).items()}
             if probe.inputs.is_image:
                 columns |= {f"{name}/{k}": v for k, v in maps.layout(own, probe.inputs.values).items()}
                 columns[f"_{name}/corners"] = torch.stack([maps.share(own, c) for c in maps.corners(own)], 1)
                 columns[f"_{name}/map"] = _thumbnail(own, probe.run.sample.values.shape[2:])
-            elif not probe.inputs.is_text and flat.shape[1] <= stats_report.MAX_NAMED_COLUMNS:
+            elif not probe.inputs.is_text and flat.shape[1] <= MAX_NAMED_COLUMNS:
                 columns[f"_{name}/shares"] = flat / flat.sum(1, keepdim=True)
             for column, value in columns.items():
                 value[~usable] = torch.nan
@@ -85,20 +82,15 @@ class AttributionStats(ExplainerAudit):
     def summarise(self, summary: Summary) -> Iterable[Shape]:
         for split, rows in summary.rows.items():
             for name in (explainer.name for explainer in self.active):
-                columns = {
-                    f"{name}/{key}": bounds for key, bounds in RANGES.items() if f"{name}/{key}" in rows
-                }
-                for column, bounds in columns.items():
-                    yield from stat(split, column, intervals.mean(rows[column], *bounds))
-                yield from count(split, f"{name}/degenerate", rows[f"{name}/degenerate"] != 0)
+                columns = [f"{name}/{key}" for key in (*RANGES, "degenerate")]
+                own = {column: rows[column] for column in columns if column in rows}
+                yield from means(split, own, RANGES.get)
                 if split != CLEAN:
                     paired = summary.shifts[split].paired
-                    tested = [*columns, f"{name}/degenerate"]
-                    tests = [_p(summary.rows[CLEAN], rows, column, paired) for column in tested]
+                    tests = [_p(summary.rows[CLEAN], rows, column, paired) for column in own]
                     if known := [p for p in tests if p is not None]:
-                        yield Stat(
-                            split, name, "p_value", differences.any_p(known), n=int(rows["_finite"].sum())
-                        )
+                        finite = int(rows["_finite"].sum())
+                        yield Stat(split, name, "p_value", differences.any_p(known), n=finite)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
         return stats_report.describe(summary, [explainer.name for explainer in self.active], list(RANGES))

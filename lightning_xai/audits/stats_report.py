@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from lightning_xai.audits.calibration import predicted_classes
-from lightning_xai.audits.drift_report import MAX_NAMED_COLUMNS as MAX_NAMED_COLUMNS
 from lightning_xai.audits.drift_report import column_shares
 from lightning_xai.audits.figures import dots, listed, place, samples, which
 from lightning_xai.engine.ladder import FLOOR

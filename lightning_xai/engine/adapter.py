@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.features.inputs import Inputs, main_key
+from lightning_xai.features.inputs import MAIN_KEYS, Inputs, find_key
 from lightning_xai.features.pixels import Normalisation
 
 Output = Literal["logits", "probabilities", "regression"]
@@ -77,11 +77,6 @@ def numbers(values: Any) -> tuple[float, ...]:
     return tuple(torch.as_tensor(values, dtype=torch.float64).flatten().tolist())
 
 
-def _label_key(batch: Mapping[str, Any]) -> str | None:
-    by_lower = {str(name).lower(): name for name in batch}
-    return next((by_lower[name] for name in LABEL_KEYS if name in by_lower), None)
-
-
 def _unpack(batch: Any) -> tuple[Any, Any]:
     if is_dataclass(batch):
         batch = vars(batch)
@@ -93,12 +88,12 @@ def _unpack(batch: Any) -> tuple[Any, Any]:
 
 
 def _unpack_mapping(batch: Mapping[str, Any]) -> tuple[Any, Any]:
-    label = _label_key(batch)
+    label = find_key(batch, LABEL_KEYS)
     rest = {name: value for name, value in batch.items() if name != label}
     tensors = {name: value for name, value in rest.items() if isinstance(value, Tensor) and value.ndim}
     if not tensors:
         tensors = next((dict(value) for value in rest.values() if isinstance(value, Mapping)), {})
-    elif main_key(tensors) is None:
+    elif find_key(tensors, MAIN_KEYS) is None:
         # With no usual name, the first key is the one that is explained.
         tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].numel()))
     return tensors, None if label is None else batch[label]
@@ -114,7 +109,7 @@ def _unpack_sequence(parts: list[Any]) -> tuple[Any, Any]:
         if len(after) > 1 and _is_attention_mask(after[0], parts[at]):
             inputs["token_type_ids"] = after.pop(0)
     for part in after + parts[:at]:
-        if isinstance(part, Mapping) and (key := _label_key(part)):
+        if isinstance(part, Mapping) and (key := find_key(part, LABEL_KEYS)):
             return inputs, part[key]
         if isinstance(part, Tensor) and part[:1].squeeze().ndim <= 1:
             return inputs, part

@@ -3,11 +3,11 @@
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from functools import cache
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 from torch import nn
@@ -84,7 +84,20 @@ def audit_all(
 
     def work() -> None:
         host.ranks.share_buffers(model)
-        for run, jobs in _passes(model, data, audits, shifts, adapter, host, rehearsal):
+        for key, jobs in _groups(data, audits, shifts, adapter, host).items():
+            loader = data if jobs[0].audit.data is None else jobs[0].audit.data
+            assert loader is not None
+            run = Run(
+                model,
+                loader,
+                key.adapter,
+                host,
+                seed=key.seed,
+                precision=key.precision,
+                chunk_size=min((job.audit.chunk_size for job in jobs if job.audit.chunk_size), default=None),
+                count=max(job.count for job in jobs),
+                rehearsal=rehearsal,
+            )
             one = Pass(run, jobs)
             if rehearsal:
                 one.rehearse()
@@ -106,47 +119,33 @@ def audit_all(
     return report
 
 
-def _passes(
-    model: nn.Module,
+class _Shared(NamedTuple):
+    """What audits must have in common to share a pass."""
+
+    loader_id: int
+    adapter: Adapter
+    seed: int
+    precision: str | None
+
+
+def _groups(
     data: Iterable[Any] | None,
     audits: "Sequence[Audit]",
     shifts: Mapping[str, Shift] | None,
     adapter: Adapter | None,
     host: Host,
-    rehearsal: bool,
-) -> Iterator[tuple[Run, list[Job]]]:
-    groups: dict[tuple[int, Adapter, int, str | None], list[Job]] = {}
-    loaders = {}
+) -> dict[_Shared, list[Job]]:
+    groups: dict[_Shared, list[Job]] = {}
     for audit in audits:
-        loader = data if audit.data is None else audit.data
-        loaders[id(loader)] = loader
         count = min(audit.max_samples or audit.default_samples, host.most_samples or sys.maxsize)
-        key = (
-            id(loader),
-            audit.adapter or adapter or Adapter(),
-            audit.seed or 0,
-            audit.precision or host.precision,
+        key = _Shared(
+            loader_id=id(data if audit.data is None else audit.data),
+            adapter=audit.adapter or adapter or Adapter(),
+            seed=audit.seed or 0,
+            precision=audit.precision or host.precision,
         )
         groups.setdefault(key, []).append(Job(audit, shifts if audit.shifts is None else audit.shifts, count))
-    for (loader_id, reading, seed, precision), jobs in groups.items():
-        loader = loaders[loader_id]
-        assert loader is not None
-        chunk_size = min((job.audit.chunk_size for job in jobs if job.audit.chunk_size), default=None)
-        count = max(job.count for job in jobs)
-        yield (
-            Run(
-                model,
-                loader,
-                reading,
-                host,
-                seed=seed,
-                precision=precision,
-                chunk_size=chunk_size,
-                count=count,
-                rehearsal=rehearsal,
-            ),
-            jobs,
-        )
+    return groups
 
 
 @cache

@@ -81,13 +81,15 @@ def explain(
             with one output, class 1 is that output and class 0 its negation; with no target, the output.
     """
     method = named(explainer)
-    settings: dict[str, Any] = {
-        "adapter": adapter,
-        "seed": seed,
-        "precision": precision,
-        "chunk_size": chunk_size,
-    }
-    with alone(model, inputs, classifies=target is not None, **settings) as setting:
+    with alone(
+        model,
+        inputs,
+        classifies=target is not None,
+        adapter=adapter,
+        seed=seed,
+        precision=precision,
+        chunk_size=chunk_size,
+    ) as setting:
         subject, batch = setting.subject, setting.sample
         if isinstance(method, Reader):
             # One pass does not repay building the faster view.
@@ -139,17 +141,13 @@ def certify(
     radii = check_radii(radii)
     guarantee = Guarantee(epsilon, delta, sampling)
     mus = None if mus is None else noise.check_mus(mus)
-    settings: dict[str, Any] = {
-        "adapter": adapter,
-        "seed": seed,
-        "precision": precision,
-        "chunk_size": chunk_size,
-    }
 
     def generators(row: int, purpose: str) -> np.random.Generator:
         return generator(seed, row, purpose)
 
-    with alone(model, inputs, classifies=True, **settings) as setting:
+    with alone(
+        model, inputs, classifies=True, adapter=adapter, seed=seed, precision=precision, chunk_size=chunk_size
+    ) as setting:
         plain = Plain(_masked(setting, selected))
         rows, chosen = np.arange(len(selected)), selected.flatten(1).cpu().numpy()
         certificate = certify_rows(plain, rows, chosen, plain.valid, radii, guarantee, generators)

@@ -45,6 +45,11 @@ class Precision:
         """For single gradients: in 16 bits their rounding alone would read as drift."""
         return Precision.of(torch.promote_types(self.compute, torch.float32))
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the pass that takes gradients also gives the outputs at this precision."""
+        return self == self.exact
+
     @contextmanager
     def active(self, device: torch.device) -> Iterator[None]:
         default = torch.get_default_dtype()

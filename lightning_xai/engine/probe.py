@@ -12,6 +12,7 @@ from lightning_xai.explainers.base import Explainer
 from lightning_xai.explainers.trace import Reader, read_all, shares_pass
 from lightning_xai.features.inputs import Inputs
 from lightning_xai.features.pixels import UNKNOWN
+from lightning_xai.reporting.shapes import CLEAN
 from lightning_xai.seeding import generator
 from lightning_xai.shifts.kinds import Shift
 
@@ -70,7 +71,7 @@ class Probe:
         index: np.ndarray,
         position: np.ndarray,
         labels: Tensor | None = None,
-        split: str = "id",
+        split: str = CLEAN,
         shift: Shift | None = None,
         clean: "Probe | None" = None,
     ) -> None:
@@ -180,7 +181,7 @@ class Probe:
     def attribution(self, explainer: Explainer, target: Tensor | None = None) -> Tensor:
         """The explainer's attribution for the target classes, by default the predicted ones."""
         if target is None:
-            if shares_pass(explainer) and self._traces_give_outputs and len(rows := self._unseen()):
+            if shares_pass(explainer) and self.subject.precision.is_exact and len(rows := self._unseen()):
                 self._trace(explainer, rows, None)
             target = self.predictions
         wanted, shelf = target.cpu(), self._shelf(explainer.key)
@@ -200,9 +201,11 @@ class Probe:
         maps[~self.finite] = torch.nan
         return maps
 
-    @property
-    def _traces_give_outputs(self) -> bool:
-        return self.subject.precision == self.subject.precision.exact
+    def counted(self, maps: Tensor) -> Tensor:
+        """Which entries of flat maps count: all but a text's padding and special tokens."""
+        if self.inputs.is_text:
+            return self.features.valid(self.inputs)
+        return torch.ones_like(maps, dtype=torch.bool)
 
     def _trace(self, reader: Reader, rows: Tensor, target: Tensor | None) -> None:
         """One forward and one backward pass, read by every explainer that will want these samples."""
@@ -211,7 +214,7 @@ class Probe:
             reader.key: reader
         }
         outputs, results = read_all(list(readers.values()), self.subject, self.inputs[rows], target)
-        if self._traces_give_outputs:
+        if self.subject.precision.is_exact:
             self.record_outputs(rows, outputs)
         explained = (self.subject.reading.predictions(outputs) if target is None else target).cpu()
         for key, values in zip(readers, results, strict=True):

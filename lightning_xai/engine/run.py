@@ -68,8 +68,8 @@ class Run(Setting):
         subject = Subject(model, adapter, self.first.inputs, precision or host.precision, chunk_size, widths)
         super().__init__(subject, self.first.inputs, seed)
         subject.reading = self._read()
-        self.labelled = subject.reading.labels(self.first.labels, len(self.sample), CLEAN) is not None
-        self.notes += guesses.notes(subject, self.labelled or adapter.unpack is not None)
+        labelled = subject.reading.labels(self.first.labels, len(self.sample), CLEAN) is not None
+        self.notes += guesses.notes(subject, labelled or adapter.unpack is not None)
         if self._given_as == torch.uint8 and adapter.forward is None:
             guesses.check_bytes_as_floats(subject)
         self.batch_size = 2 * -(-max(subject.chunk_size, default_chunk(self.sample, host.device)) // 2)

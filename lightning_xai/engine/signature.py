@@ -11,7 +11,7 @@ from lightning_xai.checks import NotApplicable
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.subject import Subject
 from lightning_xai.explainers.layouts import Layout, Order
-from lightning_xai.explainers.taps import Layer, watching
+from lightning_xai.explainers.taps import Layer, plain_name, watching
 from lightning_xai.explainers.trace import Reader, Trace
 from lightning_xai.features.base import widen
 from lightning_xai.features.inputs import Inputs
@@ -48,11 +48,6 @@ class Tap:
     def layer(self, model: nn.Module) -> Layer:
         name, module = next(entry for entry in model.named_modules() if plain_name(entry[0]) == self.name)
         return (Layer if self.layout.rows else _Loose)(name, module, self.call, self.layout, self.convolved)
-
-
-def plain_name(name: str) -> str:
-    """The same whether or not the model is compiled."""
-    return name.replace("_orig_mod.", "")
 
 
 class Channels(Reader):
@@ -181,8 +176,7 @@ def views(probe: Probe, readers: dict[str, Channels]) -> dict[str, Tensor]:
     read = {role: probe.attribution(reader) for role, reader in readers.items()}
     subject = probe.subject
     # In at least float32, so that a saved detector means the same at any precision.
-    exact = subject.precision == subject.precision.exact
-    outputs = probe.outputs if exact else subject.outputs(probe.inputs, exact=True)
+    outputs = probe.outputs if subject.precision.is_exact else subject.outputs(probe.inputs, exact=True)
     found = _input_views(probe.inputs)
     if "inner" in read:
         found["inner_activations"], found["inner_attributions"] = read["inner"].unbind(1)

@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_xai import checks
 from lightning_xai.engine.calling import output_reader
 from lightning_xai.engine.reading import Reading
 from lightning_xai.features.base import Features
 from lightning_xai.features.columns import Columns
 from lightning_xai.features.inputs import Inputs
-from lightning_xai.features.patches import Patches
+from lightning_xai.features.patches import Patches, check_patch_size
 from lightning_xai.features.tokens import Tokens, attended
 from lightning_xai.metrics import noise
 from lightning_xai.seeding import generator
@@ -46,7 +45,7 @@ class Smoothed(nn.Module):
             raise ValueError(f'`output` must be "logits" or "probabilities", not {output!r}.')
         self.model, self.seed, self.probabilities = model, seed, output == "probabilities"
         self.smoothing, self.votes = noise.check_smoothing(smoothing, votes)
-        self.patch_size = None if patch_size is None else checks.whole("patch_size", patch_size, 1, 4096)
+        self.patch_size = check_patch_size(patch_size)
 
     @torch.no_grad()
     def forward(self, inputs: Tensor | Mapping[str, Any] | None = None, **named: Any) -> Tensor:

@@ -16,6 +16,7 @@ from lightning_xai.explainers.base import Explainer
 from lightning_xai.features.base import Features
 from lightning_xai.features.inputs import Inputs
 from lightning_xai.features.masking import Masked, check_maskable, with_patch_size
+from lightning_xai.features.patches import check_patch_size
 from lightning_xai.metrics import subsets
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Perturbation(Explainer):
     ) -> None:
         super().__init__(name)
         self.samples = None if samples is None else checks.whole("samples", samples, 4, MAX_SAMPLES)
-        self.patch_size = None if patch_size is None else checks.whole("patch_size", patch_size, 1, 4096)
+        self.patch_size = check_patch_size(patch_size)
 
     def draw(self, count: int, draws: int, rng: np.random.Generator) -> np.ndarray:
         """(draws, count) keep-masks."""

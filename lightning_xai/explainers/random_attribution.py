@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from lightning_xai.explainers.base import Explainer
-from lightning_xai.seeding import generator
 
 if TYPE_CHECKING:
     from lightning_xai.engine.probe import Probe
@@ -23,6 +22,6 @@ class RandomAttribution(Explainer):
         scores = torch.zeros(valid.shape, dtype=torch.float64)
         for row, features in enumerate(valid):
             # Keyed by the split too: a twin that shared its sample's scores would show no drift.
-            rng = generator(probe.seed, int(probe.index[row]), "random", probe.split)
+            rng = probe.generator(row, "random", probe.split)
             scores[row, features] = torch.from_numpy(rng.random(int(features.sum())))
         return probe.features.spread(scores.float().to(target.device), probe.inputs)

@@ -72,15 +72,19 @@ def tapped(layers: Iterable[Layer]) -> Iterator[dict[Layer, Tensor]]:
         yield activations
 
 
+def plain_name(name: str) -> str:
+    """The same whether or not the model is compiled."""
+    return name.replace("_orig_mod.", "")
+
+
 def find_module(model: nn.Module, layer: str | nn.Module) -> nn.Module:
     """A module given as itself, by its full name, or by an end of its name that no other shares."""
-    # A compiled model keeps the names of the original.
-    modules = {name.replace("_orig_mod.", ""): m for name, m in model.named_modules(remove_duplicate=False)}
+    modules = {plain_name(name): m for name, m in model.named_modules(remove_duplicate=False)}
     if isinstance(layer, nn.Module):
         if not any(module is layer for module in modules.values()):
             raise ValueError("The `layer` is not a part of the audited model. Give it by name.")
         return layer
-    layer = layer.replace("_orig_mod.", "")
+    layer = plain_name(layer)
     matches = [layer] if layer in modules else [name for name in modules if name.endswith(f".{layer}")]
     if len(matches) != 1:
         choices = matches or [name for name in modules if name and name.count(".") < 2]

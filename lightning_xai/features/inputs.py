@@ -45,7 +45,7 @@ class Inputs:
         key, extras = None, {}
         if isinstance(native, Mapping):
             extras = {name: value for name, value in native.items() if isinstance(value, Tensor)}
-            key = main_key(extras) or next(iter(extras), None)
+            key = find_key(extras, MAIN_KEYS) or next(iter(extras), None)
             native = extras.pop(key) if key is not None else native
         if not isinstance(native, Tensor) or native.ndim == 0:
             raise TypeError(
@@ -125,6 +125,7 @@ def padding_id(model: nn.Module) -> int:
     return next((token for token in stated if isinstance(token, int)), 0)
 
 
-def main_key(tensors: Mapping[str, Tensor]) -> str | None:
-    by_lower = {str(name).lower(): name for name in tensors}
-    return next((by_lower[name] for name in MAIN_KEYS if name in by_lower), None)
+def find_key(batch: Mapping[str, Any], usual: Sequence[str]) -> str | None:
+    """The batch's key for the first of the usual names that it has, in any case of letters."""
+    by_lower = {str(name).lower(): name for name in batch}
+    return next((by_lower[name] for name in usual if name in by_lower), None)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_xai import checks
 from lightning_xai.features.base import Features, widen
 from lightning_xai.features.inputs import Inputs
 
@@ -16,6 +17,10 @@ def default_patch_size(height: int, width: int) -> int:
     """4 pixels at 32 px and 16 at 224 px, as in the stability paper."""
     side = max(height, width)
     return math.ceil(side / (14 if side >= 112 else 8))
+
+
+def check_patch_size(size: int | None) -> int | None:
+    return None if size is None else checks.whole("patch_size", size, 1, 4096)
 
 
 def resize(maps: Tensor, size: tuple[int, ...]) -> Tensor:
