@@ -86,21 +86,22 @@ class Calibration(Audit):
     def describe(self, summary: Summary) -> Iterable[Shape]:
         yield from _findings(summary)
         yield Curve(
-            "confidence",
-            "Accuracy and confidence",
-            "Where confidence stands above accuracy, the model is overconfident.",
-            "",
-            "share",
-            dots("accuracy", summary.across("accuracy")) + dots("confidence", summary.across("confidence")),
+            key="confidence",
+            title="Accuracy and confidence",
+            caption="Where confidence stands above accuracy, the model is overconfident.",
+            x_label="",
+            y_label="share",
+            series=dots("accuracy", summary.across("accuracy"))
+            + dots("confidence", summary.across("confidence")),
         )
         if errors := dots("ECE", summary.across("ece")):
             yield Curve(
-                "ece",
-                "Expected calibration error",
-                "Lower is better. With this many samples even a perfectly calibrated model reads above zero.",
-                "",
-                "ECE",
-                errors + dots("a calibrated model", summary.across("ece_if_calibrated"), control=True),
+                key="ece",
+                title="Expected calibration error",
+                caption="Lower is better. With this many samples even a perfectly calibrated model reads above zero.",
+                x_label="",
+                y_label="ECE",
+                series=errors + dots("a calibrated model", summary.across("ece_if_calibrated"), control=True),
             )
         for split, rows in summary.shown.items():
             if "accuracy" in rows:
@@ -115,17 +116,15 @@ class Calibration(Audit):
         ]
         points = [(x, y) for x, y in filled if y]
         if points:
-            x, (y, low, high, _) = (
-                [x for x, _ in points],
-                map(list, zip(*(y for _, y in points), strict=True)),
-            )
+            x = [x for x, _ in points]
+            y, low, high, _ = map(list, zip(*(y for _, y in points), strict=True))
             yield Curve(
-                "reliability",
-                "Reliability",
-                "Points below the diagonal are overconfident, and points above it underconfident.",
-                "confidence",
-                "accuracy",
-                [
+                key="reliability",
+                title="Reliability",
+                caption="Points below the diagonal are overconfident, and points above it underconfident.",
+                x_label="confidence",
+                y_label="accuracy",
+                series=[
                     Series("model", x, y, low, high),
                     Series("calibrated", [0.0, 1.0], [0.0, 1.0], control=True),
                 ],
@@ -150,11 +149,11 @@ def predicted_classes(summary: Summary) -> Iterable[Grid]:
     }
     shown = np.sort(np.argsort(-np.max(list(shares.values()), 0), kind="stable")[:MOST_CLASSES_SHOWN])
     yield Grid(
-        "predicted_classes",
-        "Predicted classes",
-        "The share of each split that is given each class. "
+        key="predicted_classes",
+        title="Predicted classes",
+        caption="The share of each split that is given each class. "
         "A shift that piles up on a few classes shows a bias.",
-        [[float(share[number]) for share in shares.values()] for number in shown],
+        values=[[float(share[number]) for share in shares.values()] for number in shown],
         rows=[names[number] for number in shown],
         columns=list(shares),
     )

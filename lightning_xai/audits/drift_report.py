@@ -37,9 +37,8 @@ def offer_examples(
     def build(group: Literal["gallery", "worst"], ranks: np.ndarray, row: int) -> Example:
         views = sample_views(probe.clean, row, clean_maps, "clean") if probe.clean and clean_maps else []
         views += sample_views(probe, row, maps, "clean" if probe.shift is None else "shifted")
-        facts = sample_facts(probe, row, run.classes) | {
-            f"{name} IoU": float(iou[row]) for name, iou in ious.items()
-        }
+        facts = sample_facts(probe, row, run.classes)
+        facts |= {f"{name} IoU": float(iou[row]) for name, iou in ious.items()}
         facts = {name: value for name, value in facts.items() if value == value}
         tags = ["degenerate map"] if any(scores[f"{name}/degenerate"][row] for name in maps) else []
         if group == "worst" and probe.inputs.is_image:
@@ -76,33 +75,33 @@ def describe(summary: Summary, explainers: list[str], fraction: float) -> Iterab
         if paired := dots("all twins", summary.across("iou", name)):
             paired += dots("prediction held", summary.across("iou_held", name))
             paired += dots("prediction flipped", summary.across("iou_flipped", name))
-            caption = "Higher is steadier." + (
-                " At the level of unrelated samples, nothing is left." if control else ""
-            )
+            caption = "Higher is steadier."
+            if control:
+                caption += " At the level of unrelated samples, nothing is left."
             yield Curve(
-                "paired",
-                "Overlap with the clean twin's map",
-                caption,
-                "",
-                "IoU",
-                paired,
-                name,
-                name,
-                levels | unrelated,
+                key="paired",
+                title="Overlap with the clean twin's map",
+                caption=caption,
+                x_label="",
+                y_label="IoU",
+                series=paired,
+                panel=name,
+                explainer=name,
+                levels=levels | unrelated,
             )
         if unpaired := dots("shifted", summary.across("unpaired_iou", name, clean=False)):
             unpaired = dots("control", [control] if control else [], control=True) + unpaired
             caption = "These samples have no twins, so only a gap from the control says anything about shift."
             yield Curve(
-                "unpaired",
-                "Overlap with unrelated clean maps",
-                caption,
-                "",
-                "IoU",
-                unpaired,
-                name,
-                name,
-                levels,
+                key="unpaired",
+                title="Overlap with unrelated clean maps",
+                caption=caption,
+                x_label="",
+                y_label="IoU",
+                series=unpaired,
+                panel=name,
+                explainer=name,
+                levels=levels,
             )
         yield from column_shares(summary, name)
 
@@ -114,9 +113,9 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
         worst = min([*paired, *filter(None, conditions)], key=lambda stat: stat.value)
         # An IoU of a third means that half of the top features are the same.
         moved = [stat.split for stat in paired if below(stat, 1 / 3)]
-        numbers = f"IoU {told(worst)}{which(worst.split, moved)}" + (
-            f"; unrelated samples give {control.value:.2f}" if control else ""
-        )
+        numbers = f"IoU {told(worst)}{which(worst.split, moved)}"
+        if control:
+            numbers += f"; unrelated samples give {control.value:.2f}"
         top = f"top {fraction:.0%} of {summary.run.features.unit}"
         if moved:
             yield Finding(
@@ -177,7 +176,16 @@ def column_shares(summary: Summary, name: str) -> Iterable[Shape]:
         "A row that changes is a column on which the model leans differently."
     )
     names = [features.names[column] for column in shown]
-    yield Grid("columns", "Attribution by column", caption, values, names, list(shares), name, name)
+    yield Grid(
+        "columns",
+        "Attribution by column",
+        caption,
+        values,
+        rows=names,
+        columns=list(shares),
+        panel=name,
+        explainer=name,
+    )
     changes = [(abs(s[c] - shares[CLEAN][c]), split, c) for split, s in shares.items() for c in range(len(s))]
     change, split, column = max(changes)
     here, there = usable[CLEAN][:, column], usable[split][:, column]

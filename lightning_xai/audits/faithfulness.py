@@ -35,8 +35,7 @@ class Faithfulness(ExplainerAudit):
     title = "Faithfulness"
     guide = (
         "Take features away, or put them back, in the order that an explanation ranks them. "
-        "Does the model's answer "
-        "move faster than in a random order?"
+        "Does the model's answer move faster than in a random order?"
     )
     default_samples = 48
 
@@ -137,7 +136,9 @@ def _answers(probe: Probe, rows: Tensor, keep: Tensor) -> Tensor:
         keys = np.hstack(
             [source[partial, None].numpy().view(np.uint8), np.packbits(keep[partial].numpy(), 1)]
         )
-        _, first, inverse = np.unique(keys.view(f"V{keys.shape[1]}")[:, 0], True, True)
+        _, first, inverse = np.unique(
+            keys.view(f"V{keys.shape[1]}")[:, 0], return_index=True, return_inverse=True
+        )
         new = partial[first]
         masked = Masked(probe.subject, probe.features, probe.inputs).outputs(source[new], keep[new])
         outputs[partial] = masked[inverse]

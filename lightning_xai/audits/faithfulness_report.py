@@ -34,7 +34,13 @@ def describe(summary: Summary, explainers: list[str], control: str) -> Iterable[
             ]
             if lines:
                 yield Curve(
-                    kind, kind.capitalize(), caption, f"share of features {verb}", y_label, lines, split
+                    kind,
+                    kind.capitalize(),
+                    caption,
+                    x_label=f"share of features {verb}",
+                    y_label=y_label,
+                    series=lines,
+                    panel=split,
                 )
     scores = [
         line
@@ -44,7 +50,13 @@ def describe(summary: Summary, explainers: list[str], control: str) -> Iterable[
     if scores:
         caption = "At 1, the more salient of two groups of features always matters more."
         yield Curve(
-            "saco", "Salience against effect (SaCo)", caption, "", "SaCo", scores, levels={"chance": 0}
+            "saco",
+            "Salience against effect (SaCo)",
+            caption,
+            x_label="",
+            y_label="SaCo",
+            series=scores,
+            levels={"chance": 0},
         )
 
 

@@ -72,13 +72,9 @@ class SurrogateFidelity(Audit):
         }
 
     def settings(self) -> dict[str, Any]:
-        return {
-            "fit_on": "clean"
-            if self.fit_on is None
-            else "train"
-            if isinstance(self.fit_on, str)
-            else "loader"
-        }
+        if self.fit_on is None:
+            return {"fit_on": "clean"}
+        return {"fit_on": "train" if isinstance(self.fit_on, str) else "loader"}
 
     def _loader(self, run: Run) -> Any:
         if not isinstance(self.fit_on, str):
@@ -154,9 +150,8 @@ class SurrogateFidelity(Audit):
             answers |= {"baseline": predict(self._baseline)} if self._baseline else {}
             for name, answer in answers.items():
                 if classifies:
-                    scores[f"accuracy_{name}"] = torch.where(
-                        labels < 0, torch.nan, answer.argmax(1) == labels
-                    )
+                    right = answer.argmax(1) == labels
+                    scores[f"accuracy_{name}"] = torch.where(labels < 0, torch.nan, right)
                 else:
                     scores[f"squared_error_{name}"] = (answer - labels).square().mean(1)
         return scores
@@ -212,9 +207,8 @@ def _factor(run: Run, keys: list[int], design: Tensor, control: Tensor) -> _Fact
         levels.append(Factored(pooled))
     if not bool(control.isfinite().all()):
         return _Factors(keys, levels, None)
-    return _Factors(
-        keys, levels, linearity(control.numpy(), select(levels, control)[2].square().sum(1).numpy())
-    )
+    squared_error = select(levels, control)[2].square().sum(1)
+    return _Factors(keys, levels, linearity(control.numpy(), squared_error.numpy()))
 
 
 def _accuracies(split: str, rows: Rows) -> Iterable[Shape]:

@@ -20,11 +20,27 @@ def describe(summary: Summary) -> Iterable[Shape]:
     caption = "A surrogate can track the model's outputs and still perform unlike it, so read both."
     if series := dots("linearity", summary.across("linearity")):
         levels = {"an exactly linear model": ceiling.value} if ceiling else {}
-        yield Curve("fidelity", title, caption, "", "linearity (R²)", series, "fidelity", levels=levels)
+        yield Curve(
+            "fidelity",
+            title,
+            caption,
+            x_label="",
+            y_label="linearity (R²)",
+            series=series,
+            panel="fidelity",
+            levels=levels,
+        )
     if series := dots("gap", summary.across(gap)):
         y_label = f"{label}: surrogate minus model"
         yield Curve(
-            "fidelity", title, caption, "", y_label, series, "performance gap", levels={"no gap": 0.0}
+            "fidelity",
+            title,
+            caption,
+            x_label="",
+            y_label=y_label,
+            series=series,
+            panel="performance gap",
+            levels={"no gap": 0.0},
         )
     names = {"model": "model", "surrogate": "surrogate", "baseline": "linear fit to the labels"}
     stem = gap.removesuffix("gap")
@@ -32,7 +48,14 @@ def describe(summary: Summary) -> Iterable[Shape]:
         s for key, name in names.items() for s in dots(name, summary.across(stem + key), key == "baseline")
     ]:
         caption = "The linear fit to the labels shows what is possible without the model."
-        yield Curve("performance", "Model, surrogate and linear baseline", caption, "", label, series)
+        yield Curve(
+            "performance",
+            "Model, surrogate and linear baseline",
+            caption,
+            x_label="",
+            y_label=label,
+            series=series,
+        )
 
 
 def _findings(summary: Summary, gap: str, label: str) -> Iterable[Finding]:

@@ -11,11 +11,8 @@ def dots(label: str, stats: Iterable[Stat], control: bool = False) -> list[Serie
     if not stats:
         return []
     low, high = [stat.low for stat in stats], [stat.high for stat in stats]
-    return [
-        Series(
-            label, [s.split for s in stats], [s.value for s in stats], low, high, control, stats[0].explainer
-        )
-    ]
+    splits, values = [stat.split for stat in stats], [stat.value for stat in stats]
+    return [Series(label, splits, values, low, high, control, stats[0].explainer)]
 
 
 def above(a: Stat | None, b: Stat | float | None) -> bool:

@@ -11,6 +11,7 @@ from lightning_xai.reporting import loggers
 from lightning_xai.reporting.report import Report
 
 CHECKPOINT_KEY = "lightning_xai"
+TREND_FIELDS = ("split", "explainer", "stat", "value", "low", "high")
 
 
 class Record:
@@ -34,11 +35,7 @@ class Record:
                 self._history = [point for point in self._history if point["audit"] != section.name]
             when = {"epoch": new.about["epoch"], "step": new.about["step"], "audit": section.name}
             self._history += [
-                when
-                | {
-                    name: getattr(stat, name)
-                    for name in ("split", "explainer", "stat", "value", "low", "high")
-                }
+                when | {name: getattr(stat, name) for name in TREND_FIELDS}
                 for stat in section.stats
                 if trend and stat.logged and stat.stat in section.headline
             ]

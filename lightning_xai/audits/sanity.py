@@ -36,8 +36,8 @@ class SanityChecks(ExplainerAudit):
     prefix = "sanity"
     title = "Sanity checks"
     guide = (
-        "Does each explainer do what its method promises on this model? If not, "
-        "its other numbers mean little."
+        "Does each explainer do what its method promises on this model? "
+        "If not, its other numbers mean little."
     )
     default_samples = 32
 
@@ -95,7 +95,7 @@ class SanityChecks(ExplainerAudit):
                 "The share of samples that meet each check. "
                 "An explainer fails where it is clearly under half."
             )
-            yield Grid("checks", "Checks met", caption, list(shown.values()), list(shown), names)
+            yield Grid("checks", "Checks met", caption, list(shown.values()), rows=list(shown), columns=names)
 
 
 def _checks(explainer: Explainer) -> list[Check]:

@@ -162,44 +162,69 @@ def follows_attention(probe: Probe, explainer: AttentionRollout) -> Tensor:
 
 
 CHECKS = (
-    Check("varies", Explainer, varies, 1, "its map is constant or not finite", needs_training=True),
+    Check(
+        "varies", Explainer, varies, least=1, fault="its map is constant or not finite", needs_training=True
+    ),
     Check(
         "step",
         Saliency,
         step_rise,
-        0.8,
-        "a step along its map does not raise the output as a gradient's would",
+        least=0.8,
+        fault="a step along its map does not raise the output as a gradient's would",
     ),
     Check(
         "completeness",
         IntegratedGradients,
         completeness,
-        0.85,
-        "its attributions do not sum to the output's change from the baseline",
+        least=0.85,
+        fault="its attributions do not sum to the output's change from the baseline",
         needs_training=True,
     ),
     Check(
         "masking",
         GradCAM,
         masking_cost,
-        0,
-        "masking its hottest region costs less than masking a random one",
+        least=0,
+        fault="masking its hottest region costs less than masking a random one",
         needs_training=True,
         # On a transformer, sound Grad-CAM wins by little, so only doing worse than chance is a failure.
         tolerated=0.5,
     ),
-    Check("layer", GradCAM, follows_layer, 0.5, "its map does not follow its layer", subclasses_only=True),
     Check(
-        "row_sums", AttentionRollout, row_sums, 0.999, "the rows of the captured attention do not sum to 1"
+        "layer",
+        GradCAM,
+        follows_layer,
+        least=0.5,
+        fault="its map does not follow its layer",
+        subclasses_only=True,
     ),
     Check(
-        "replay", AttentionRollout, replay, 0.99, "the captured attention does not give the model's output"
+        "row_sums",
+        AttentionRollout,
+        row_sums,
+        least=0.999,
+        fault="the rows of the captured attention do not sum to 1",
     ),
     Check(
-        "rollout", AttentionRollout, follows_attention, 0.95, "its map is not the roll-out of the attention"
+        "replay",
+        AttentionRollout,
+        replay,
+        least=0.99,
+        fault="the captured attention does not give the model's output",
     ),
     Check(
-        "randomisation", Explainer, weight_change, 0.1, "its map stays the same when the weights are random"
+        "rollout",
+        AttentionRollout,
+        follows_attention,
+        least=0.95,
+        fault="its map is not the roll-out of the attention",
+    ),
+    Check(
+        "randomisation",
+        Explainer,
+        weight_change,
+        least=0.1,
+        fault="its map stays the same when the weights are random",
     ),
 )
 

@@ -126,9 +126,8 @@ class SoftStability(ExplainerAudit):
             answers, costs = _cost(probe, smoothed, plain.valid)
             scores |= _prefixed("smoothed", costs)
             if len(rows):
-                certified |= _prefixed(
-                    "smoothed", self._soft(probe, smoothed, plain.valid, rows, selected, answers)
-                )
+                soft = self._soft(probe, smoothed, plain.valid, rows, selected, answers)
+                certified |= _prefixed("smoothed", soft)
         if self.mus:
             mus = MuS(plain, self.mus, probe.generator)
             answers, costs = _cost(probe, mus, plain.valid)
@@ -154,9 +153,8 @@ class SoftStability(ExplainerAudit):
         # Ties fall in a random order, so that no corner of the input is favoured.
         valid, shuffled = torch.from_numpy(mask), torch.zeros(mask.shape)
         for row, own in enumerate(mask):
-            shuffled[row, own] = torch.from_numpy(
-                probe.generator(row, "order").permutation(own.sum())
-            ).float()
+            order = probe.generator(row, "order").permutation(own.sum())
+            shuffled[row, own] = torch.from_numpy(order).float()
         importance = {e.name: features.pool(probe.attribution(e)).cpu() for e in self.active}
         if self.control:
             importance.setdefault(RANDOM, shuffled)

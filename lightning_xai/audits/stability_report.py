@@ -20,18 +20,20 @@ def describe(summary: Summary, explainers: list[str], control: str, radii: Seque
             "Higher is steadier. An explanation is worth something only where it stands above the random one."
         )
         yield Curve(
-            "curves",
-            "Stability over radii",
-            caption,
-            "features added, at most",
-            "stability rate",
-            series,
-            split,
+            key="curves",
+            title="Stability over radii",
+            caption=caption,
+            x_label="features added, at most",
+            y_label="stability rate",
+            series=series,
+            panel=split,
         )
     series = [s for name in names for s in dots(name, summary.across("sufficiency", name), name == control)]
     if series:
         caption = "How often the selected features alone give the model's prediction."
-        yield Curve("sufficiency", "Sufficiency", caption, "", "share of samples", series)
+        yield Curve(
+            "sufficiency", "Sufficiency", caption, x_label="", y_label="share of samples", series=series
+        )
 
 
 def line(

@@ -28,7 +28,9 @@ def describe(
         models = {"model": stat, "mildly smoothed": f"smoothed_{stat}", "MuS-smoothed": f"mus_{stat}"}
         series = [s for label, own in models.items() for s in dots(label, summary.across(own), own == stat)]
         caption = "Smoothing makes another classifier, and its certificates are about that one."
-        yield Curve("smoothing_cost", "What smoothing costs", caption, "", stat, series)
+        yield Curve(
+            "smoothing_cost", "What smoothing costs", caption, x_label="", y_label=stat, series=series
+        )
 
 
 def _least_stable(summary: Summary, name: str, radii: Sequence[int], guarantee: Guarantee) -> Grid:
@@ -36,12 +38,12 @@ def _least_stable(summary: Summary, name: str, radii: Sequence[int], guarantee: 
     rates = np.stack([rows[f"{name}/rate_r{r}"] for r in radii], 1).astype(float)
     order = [row for row in rates.mean(1).argsort(kind="stable")[:MAX_ROWS] if np.isfinite(rates[row]).all()]
     return Grid(
-        "certificates",
-        "The least stable clean samples",
-        f"Each rate is within {guarantee.epsilon:g} of the truth with probability {1 - guarantee.delta:g}.",
-        rates[order].tolist(),
-        [f"sample {index}" for index in rows["_index"][order]],
-        [f"r = {r}" for r in radii],
+        key="certificates",
+        title="The least stable clean samples",
+        caption=f"Each rate is within {guarantee.epsilon:g} of the truth with probability {1 - guarantee.delta:g}.",
+        values=rates[order].tolist(),
+        rows=[f"sample {index}" for index in rows["_index"][order]],
+        columns=[f"r = {r}" for r in radii],
         panel=name,
         explainer=name,
     )
@@ -60,7 +62,16 @@ def _soft_and_hard(summary: Summary, name: str, radii: Sequence[int], guarantee:
         + ("; MuS that none changes the smoothed model's." if summary.across("mus_agreement") else ".")
     )
     title = "Soft and hard certificates"
-    return Curve("soft_and_hard", title, caption, "features added, at most", "share", series, name, name)
+    return Curve(
+        "soft_and_hard",
+        title,
+        caption,
+        x_label="features added, at most",
+        y_label="share",
+        series=series,
+        panel=name,
+        explainer=name,
+    )
 
 
 def _smoothing(summary: Summary, name: str, radii: Sequence[int]) -> Iterable[Shape]:
@@ -69,17 +80,17 @@ def _smoothing(summary: Summary, name: str, radii: Sequence[int]) -> Iterable[Sh
     if before is None or after is None:
         return
     yield Curve(
-        "smoothing",
-        "What smoothing buys",
-        "The same clean explanations, certified for the model and for its mildly smoothed version.",
-        "features added, at most",
-        "stability rate",
-        [
+        key="smoothing",
+        title="What smoothing buys",
+        caption="The same clean explanations, certified for the model and for its mildly smoothed version.",
+        x_label="features added, at most",
+        y_label="stability rate",
+        series=[
             *line(summary, "model", CLEAN, name, "rate", radii, control=True),
             *line(summary, "mildly smoothed", CLEAN, name, "smoothed_rate", radii),
         ],
-        name,
-        name,
+        panel=name,
+        explainer=name,
     )
     rows, cost = summary.rows[CLEAN], ""
     accuracy, smoothed = summary.get(CLEAN, "accuracy"), summary.get(CLEAN, "smoothed_accuracy")

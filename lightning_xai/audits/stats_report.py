@@ -30,7 +30,15 @@ def describe(summary: Summary, explainers: list[str], measures: list[str]) -> It
     for measure in (measure for measure in measures if measure not in ("mean", "variance")):
         if series := [line for name in explainers for line in dots(name, summary.across(measure, name))]:
             caption = "Statistics that do not depend on a map's scale. Read each split against the clean one."
-            yield Curve("shape", "The shape of the maps", caption, "", "", series, measure.replace("_", " "))
+            yield Curve(
+                "shape",
+                "The shape of the maps",
+                caption,
+                x_label="",
+                y_label="",
+                series=series,
+                panel=measure.replace("_", " "),
+            )
     yield from predicted_classes(summary)
 
 

@@ -121,13 +121,13 @@ class EarlyWarning(Audit):
             )
         forward = run.adapter.forward
         self._detector = Detector(
-            self.false_alarm_rate,
-            fingerprint(run.model),
-            input_shape(run.sample),
-            run.subject.reading.kind,
-            forward if isinstance(forward, str) else forward is not None,
-            self._readers,
-            scorer,
+            false_alarm_rate=self.false_alarm_rate,
+            weights=fingerprint(run.model),
+            shape=input_shape(run.sample),
+            output=run.subject.reading.kind,
+            forward=forward if isinstance(forward, str) else forward is not None,
+            readers=self._readers,
+            scorer=scorer,
         )
         if self.save_to is not None and run.host.ranks.rank == 0:
             self._detector.save(self.save_to)

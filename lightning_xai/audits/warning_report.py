@@ -44,7 +44,7 @@ def describe(summary: Summary, rate: float, can_flag: bool) -> Iterable[Shape]:
             for line in dots(label, summary.across(name + suffix), suffix == "_msp")
         ]
         if series:
-            yield Curve(name, title, caption, "", y_label, series, levels=levels)
+            yield Curve(name, title, caption, x_label="", y_label=y_label, series=series, levels=levels)
     for split in summary.shown:
         if summary.get(split, "auroc"):
             yield _roc(summary, split)
@@ -63,12 +63,12 @@ def _roc(summary: Summary, split: str) -> Curve:
                 Series(label, FALSE_ALARM_RATES.tolist(), flagged.tolist(), control=suffix == "_msp")
             )
     return Curve(
-        "roc",
-        "Shifted samples flagged at each false-alarm rate (ROC)",
-        "The nearer to the top left corner, the better.",
-        "share of clean samples flagged",
-        "share of shifted samples flagged",
-        [*series, Series("chance", [0.0, 1.0], [0.0, 1.0], control=True)],
+        key="roc",
+        title="Shifted samples flagged at each false-alarm rate (ROC)",
+        caption="The nearer to the top left corner, the better.",
+        x_label="share of clean samples flagged",
+        y_label="share of shifted samples flagged",
+        series=[*series, Series("chance", [0.0, 1.0], [0.0, 1.0], control=True)],
         panel=split,
     )
 

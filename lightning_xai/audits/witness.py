@@ -69,8 +69,8 @@ class Witness:
         if not theirs:
             return [
                 f"Your step runs `{self.seen[0][0]}`, while the audits call `forward`, which runs `{name}`. "
-                "To audit the weights that the step uses, add `adapter=Adapter(forward=lambda model, "
-                "inputs: ...)`."
+                "To audit the weights that the step uses, add "
+                "`adapter=Adapter(forward=lambda model, inputs: ...)`."
             ]
         if all((moments - ours).norm() > 0.02 * ours.norm() for moments in theirs):
             return [

@@ -138,9 +138,8 @@ def output_reader(
     keys = [key for key in OUTPUT_KEYS if key in rows][:1]
     if not keys:
         # A confidence is also computed from the logits, but has one column and is no layer's output.
-        heads = [key for key in rows if width[key] > 1 or ends_in_affine_layer(rows[key], "Sigmoid")] or [
-            *rows
-        ]
+        heads = [key for key in rows if width[key] > 1 or ends_in_affine_layer(rows[key], "Sigmoid")]
+        heads = heads or list(rows)
         keys = [key for key in heads if not any(_feeds(rows[key], rows[head]) for head in heads)]
         keys = [key for key in keys if width[key] in widths] or keys
     key, doubt = keys[0], None

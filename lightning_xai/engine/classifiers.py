@@ -26,10 +26,12 @@ def unpack(asked: list[Query], width: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Classifier(Protocol):
-    """Attributes:
-    known: The class of each query so far; -1 where the output was not finite.
-    chunk: How many queries fill a model call.
-    least: How many cost no more than one does.
+    """Gives a class for each keep-mask, and remembers it.
+
+    Attributes:
+        known: The class of each query so far; -1 where the output was not finite.
+        chunk: How many queries fill a model call.
+        least: How many cost no more than one does.
     """
 
     known: dict[Query, int]

@@ -104,9 +104,8 @@ def explain(
 def _target(target: Any, subject: Subject, count: int) -> Tensor:
     classes = torch.as_tensor(target, device=subject.device).flatten()
     limit = subject.reading.classes if subject.reading.classifies else subject.reading.width
-    if len(classes) not in (1, count) or bool(
-        ((classes < 0) | (classes >= limit) | (classes != classes.long())).any()
-    ):
+    invalid = (classes < 0) | (classes >= limit) | (classes != classes.long())
+    if len(classes) not in (1, count) or bool(invalid.any()):
         raise ValueError(
             f"`target` must be a class from 0 to {limit - 1}, or one for each of the {count} samples."
         )

@@ -16,11 +16,13 @@ from lightning_xai.engine.ranks import Ranks
 
 @dataclass
 class Host:
-    """Attributes:
-    transfer: Takes a batch and its loader to what a validation step would be given.
-    training: Whether the weights are still changing.
-    most_samples: A cap on every audit, for a quick trial run.
-    most_batches: How far validation reads a stream, which may never end.
+    """The device, the ranks and the limits under which a pass runs.
+
+    Attributes:
+        transfer: Takes a batch and its loader to what a validation step would be given.
+        training: Whether the weights are still changing.
+        most_samples: A cap on every audit, for a quick trial run.
+        most_batches: How far validation reads a stream, which may never end.
     """
 
     device: torch.device

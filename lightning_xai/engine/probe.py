@@ -210,9 +210,8 @@ class Probe:
     def _trace(self, reader: Reader, rows: Tensor, target: Tensor | None) -> None:
         """One forward and one backward pass, read by every explainer that will want these samples."""
         first = self.position[int(rows[0])]
-        readers = {other.key: other for other, limit in self.run.readers if first < limit} | {
-            reader.key: reader
-        }
+        readers = {other.key: other for other, limit in self.run.readers if first < limit}
+        readers[reader.key] = reader
         outputs, results = read_all(list(readers.values()), self.subject, self.inputs[rows], target)
         if self.subject.precision.is_exact:
             self.record_outputs(rows, outputs)

@@ -117,8 +117,9 @@ def read(outputs: Tensor, labels: Any, declared: Output | None) -> Reading | Non
         and set(rows.unique().tolist()) == {-1, 1}
     ):
         raise ValueError(
-            "The labels are -1 and 1. Map two classes to 0 and 1 with `adapter=Adapter(unpack=lambda batch: "
-            '(batch[0], batch[1] > 0))`, or add `adapter=Adapter(output="regression")`.'
+            "The labels are -1 and 1. Map two classes to 0 and 1 with "
+            "`adapter=Adapter(unpack=lambda batch: (batch[0], batch[1] > 0))`, "
+            'or add `adapter=Adapter(output="regression")`.'
         )
     if declared:
         return Reading(declared, width)

@@ -40,9 +40,8 @@ def to_rows(probe: Probe, scores: Mapping[str, Tensor]) -> Rows:
     rows = {name: column.detach().cpu() for name, column in columns.items()}
     for name in [*public(rows), "_correct"]:
         rows[name] = widen(rows[name]).masked_fill(~rows["_finite"], torch.nan)
-    return {"_position": probe.position, "_index": probe.index} | {
-        k: v.numpy().copy() for k, v in rows.items()
-    }
+    arrays = {name: column.numpy().copy() for name, column in rows.items()}
+    return {"_position": probe.position, "_index": probe.index, **arrays}
 
 
 def public(rows: Iterable[str]) -> list[str]:

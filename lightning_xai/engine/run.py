@@ -41,8 +41,10 @@ HELD_BYTES = 2**26
 
 
 class Run(Setting):
-    """Attributes:
-    notes: What was left out, and why. They reach the report and the user's terminal.
+    """A setting with its clean data, from which it opens splits and makes probes.
+
+    Attributes:
+        notes: What was left out, and why. They reach the report and the user's terminal.
     """
 
     def __init__(
@@ -104,14 +106,14 @@ class Run(Setting):
             samples = Streamed(
                 loader,
                 read_batch,
-                self.seed,
-                salt,
-                count,
-                self.host.ranks,
-                self.host.device,
-                padding_id(self.model),
-                limit,
-                most_batches,
+                seed=self.seed,
+                salt=salt,
+                count=count,
+                ranks=self.host.ranks,
+                device=self.host.device,
+                pad_id=padding_id(self.model),
+                limit=limit,
+                most_batches=most_batches,
             )
         if not len(samples):
             raise ValueError(

@@ -29,9 +29,8 @@ class Batch:
 
 def priority(slots: np.ndarray, seed: int, salt: str) -> np.ndarray:
     """A seeded hash (SplitMix64), so that a stream can be ordered before its length is known."""
-    mixed = (slots.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(
-        derive(seed, salt)
-    )
+    start = np.uint64(derive(seed, salt))
+    mixed = (slots.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + start
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
     return mixed ^ (mixed >> np.uint64(31))
@@ -127,10 +126,8 @@ class Indexed(Samples):
 
     def raw(self, positions: Sequence[np.ndarray], share: int = 1) -> Iterator[Any]:
         keys = [[self.keys[slot] for slot in self.order[batch]] for batch in positions]
-        dataset, workers = (
-            _Seeded(self.loader, self.seed),
-            min(self.loader.num_workers // share, len(keys) - 1),
-        )
+        dataset = _Seeded(self.loader, self.seed)
+        workers = min(self.loader.num_workers // share, len(keys) - 1)
         if workers < 1 and not (self.loader.worker_init_fn and self.loader.num_workers):
             return (dataset[batch] for batch in keys)
         return iter(
@@ -156,6 +153,5 @@ class Indexed(Samples):
                 )
             slots = self.order[position]
             numbered = isinstance(self.keys[0], int)
-            yield Batch(
-                inputs, labels, np.array([self.keys[s] for s in slots]) if numbered else slots, position
-            )
+            index = np.array([self.keys[slot] for slot in slots]) if numbered else slots
+            yield Batch(inputs, labels, index, position)

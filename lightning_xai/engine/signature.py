@@ -135,9 +135,8 @@ def _loose_layers(subject: Subject) -> dict[Layer, torch.Size]:
             if order := _order(output.shape, one):
                 # The faster view may fold a later normalisation into this output.
                 folded = not one.is_image or isinstance(module, nn.Conv2d)
-                seen[_Loose(names[module], module, call, Layout(order, 0, 0), folded)] = (
-                    output.detach().clone()
-                )
+                layer = _Loose(names[module], module, call, Layout(order, 0, 0), folded)
+                seen[layer] = output.detach().clone()
 
         with watching(names, see), torch.enable_grad():
             subject.call(subject.with_leaf(one, leaf.requires_grad_()), exact=True, plain=True)
@@ -188,9 +187,8 @@ def views(probe: Probe, readers: dict[str, Channels]) -> dict[str, Tensor]:
         logits = subject.reading.logits(outputs).cpu().double()
         first = logits.topk(1).indices
         # The log odds against the prediction order samples as 1 - MSP does, and do not round to 0.
-        found["msp"] = logits.scatter(1, first, -torch.inf).logsumexp(1, keepdim=True) - logits.gather(
-            1, first
-        )
+        others = logits.scatter(1, first, -torch.inf).logsumexp(1, keepdim=True)
+        found["msp"] = others - logits.gather(1, first)
         # Probabilities have lost the logits' common level, which is all that energy measures.
         if subject.reading.kind == "logits" and subject.reading.width > 1:
             found["energy"] = -logits.logsumexp(1, keepdim=True)

@@ -3,7 +3,7 @@
 import copy
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -50,17 +50,16 @@ class Streamed(Samples):
         self.device, self.pad_id = device, pad_id
         seed_globals(seed, "stream")
         raw = _own_iterator(loader)
-        self.first_raw = list(next(([batch] for batch in raw), []))
+        self.first_raw = list(islice(raw, 1))
         batches = map(read, chain(self.first_raw, raw))
-        opening = list(next(([batch] for batch in batches), []))
+        opening = list(islice(batches, 1))
         # A stream that splits itself over the ranks opens differently on each.
         marks = ranks.gather([inputs.values.double().nan_to_num().sum().item() for inputs, _ in opening])
         stride, offset = (ranks.size, ranks.rank) if any(mark != marks[0] for mark in marks) else (1, 0)
 
         if most_batches:
-            limit = min(
-                limit, most_batches * max(ranks.gather(sum(len(inputs) for inputs, _ in opening))) * stride
-            )
+            batch_size = max(ranks.gather(sum(len(inputs) for inputs, _ in opening)))
+            limit = min(limit, most_batches * batch_size * stride)
         self.limit = max(limit, count)
 
         kept: list[tuple[int, int, Inputs, Any]] = []

@@ -132,9 +132,8 @@ class View(TorchFunctionMode):
             weight, bias = weight.detach(), None if bias is None else bias.detach()
             if norm:
                 with torch.no_grad():
-                    scale = (widen(norm.variance) + norm.eps).rsqrt() * (
-                        1 if norm.weight is None else norm.weight
-                    )
+                    gain = 1 if norm.weight is None else norm.weight
+                    scale = (widen(norm.variance) + norm.eps).rsqrt() * gain
                     bias = ((0 if bias is None else bias) - widen(norm.mean)) * scale
                     bias = bias if norm.bias is None else bias + norm.bias
                     weight = weight * scale.view(-1, 1, 1, 1)

@@ -36,9 +36,8 @@ class Attention(TorchFunctionMode):
                 weights = _weights(named)
                 self.maps.append(_over_heads(weights))
                 if self.unfused:
-                    return (weights @ _per_head(named["value"], named["query"]).to(weights.dtype)).to(
-                        result.dtype
-                    )
+                    values = _per_head(named["value"], named["query"]).to(weights.dtype)
+                    return (weights @ values).to(result.dtype)
             elif func == F.multi_head_attention_forward:
                 bound = MULTI_HEAD.bind(*args, **kwargs).arguments | {
                     "need_weights": True,

@@ -107,15 +107,12 @@ def _path_sums(
     along, shares = span.new_tensor(nodes), span.new_tensor(weights)
     sums = span.new_zeros(len(weights), len(rows), *span.shape[1:])
     points = torch.arange(len(rows) * steps, device=span.device)
+    shape = (-1, *[1] * (span.ndim - 1))
     for chunk in subject.chunks(len(points)):
         sample, step = rows[points[chunk] // steps], points[chunk] % steps
-        leaf = torch.addcmul(
-            start[sample], along[step].view(-1, *[1] * (span.ndim - 1)), span[sample]
-        ).requires_grad_()
+        leaf = torch.addcmul(start[sample], along[step].view(shape), span[sample]).requires_grad_()
         scores = subject.reading.scores(subject.call(subject.with_leaf(probe.inputs[sample], leaf)))
         (gradient,) = torch.autograd.grad(scores.gather(1, target[sample, None]).sum(), leaf)
         for total, share in zip(sums, shares, strict=True):
-            total.index_add_(
-                0, points[chunk] // steps, gradient * share[step].view(-1, *[1] * (span.ndim - 1))
-            )
+            total.index_add_(0, points[chunk] // steps, gradient * share[step].view(shape))
     return sums

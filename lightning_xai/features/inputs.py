@@ -50,8 +50,8 @@ class Inputs:
         if not isinstance(native, Tensor) or native.ndim == 0:
             raise TypeError(
                 "The model's input must be a batched tensor or a mapping of them, not "
-                f"{type(native).__name__}. Say how to split a batch: `adapter=Adapter(unpack=lambda batch: "
-                "(inputs, labels))`."
+                f"{type(native).__name__}. Say how to split a batch: "
+                "`adapter=Adapter(unpack=lambda batch: (inputs, labels))`."
             )
         extras = {name: value for name, value in extras.items() if value.shape[:1] == native.shape[:1]}
         layout: Layout = "as_is"

@@ -34,9 +34,8 @@ def resampled(curve: Tensor, cut: Tensor) -> Tensor:
     wanted = torch.linspace(0, 1, cut.shape[1]).to(curve) * cut[:, -1:]
     right = torch.searchsorted(cut, wanted).clamp(1, cut.shape[1] - 1)
     start, end = cut.gather(1, right - 1), cut.gather(1, right)
-    return curve.gather(1, right - 1).lerp(
-        curve.gather(1, right), (wanted - start) / (end - start).clamp(min=1)
-    )
+    along = (wanted - start) / (end - start).clamp(min=1)
+    return curve.gather(1, right - 1).lerp(curve.gather(1, right), along)
 
 
 def saco(salience: Tensor, drops: Tensor, filled: Tensor) -> Tensor:

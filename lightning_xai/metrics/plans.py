@@ -129,10 +129,9 @@ def _tails(look: int, epsilon: float, population: int | None) -> np.ndarray:
     if population is None:
         too_high = np.where(above < 1, special.bdtr(agreed, look, above.clip(0, 1)), 0)
         return too_high + np.where(below > 0, special.bdtrc(agreed - 1, look, below.clip(0, 1)), 0)
-    rates = np.arange(population + 1)[:, None] / population
-    chance = special.comb(look, agreed) * np.exp(
-        _log_path(population, np.arange(population + 1)[:, None], look, agreed)
-    )
+    agreeing = np.arange(population + 1)[:, None]
+    rates = agreeing / population
+    chance = special.comb(look, agreed) * np.exp(_log_path(population, agreeing, look, agreed))
     at_most = chance.cumsum(1)
     too_high = (at_most * (rates > above + TOLERANCE)).max(0)
     return too_high + ((1 - at_most + chance) * (rates < below - TOLERANCE)).max(0)

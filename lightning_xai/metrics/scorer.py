@@ -64,10 +64,9 @@ class Scorer:
         for name, view in views.items():
             rows = view.double()
             if name in GAUSSIAN:
-                white, distance = Gaussian(*(self.state[f"{name}.{f}"] for f in Gaussian._fields)).whiten(
-                    rows
-                )
-                sketch[name], unusual = white[:, : SKETCHED.get(name, 0)], distance
+                gaussian = Gaussian(*(self.state[f"{name}.{field}"] for field in Gaussian._fields))
+                white, unusual = gaussian.whiten(rows)
+                sketch[name] = white[:, : SKETCHED.get(name, 0)]
             elif name in PLAIN:
                 unusual = rows[:, 0]
             else:
