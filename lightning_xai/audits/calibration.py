@@ -98,7 +98,10 @@ class Calibration(Audit):
             yield Curve(
                 key="ece",
                 title="Expected calibration error",
-                caption="Lower is better. With this many samples even a perfectly calibrated model reads above zero.",
+                caption=(
+                    "Lower is better. "
+                    "With this many samples even a perfectly calibrated model reads above zero."
+                ),
                 x_label="",
                 y_label="ECE",
                 series=errors + dots("a calibrated model", summary.across("ece_if_calibrated"), control=True),

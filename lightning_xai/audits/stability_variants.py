@@ -40,7 +40,10 @@ def _least_stable(summary: Summary, name: str, radii: Sequence[int], guarantee: 
     return Grid(
         key="certificates",
         title="The least stable clean samples",
-        caption=f"Each rate is within {guarantee.epsilon:g} of the truth with probability {1 - guarantee.delta:g}.",
+        caption=(
+            f"Each rate is within {guarantee.epsilon:g} of the truth "
+            f"with probability {1 - guarantee.delta:g}."
+        ),
         values=rates[order].tolist(),
         rows=[f"sample {index}" for index in rows["_index"][order]],
         columns=[f"r = {r}" for r in radii],
