@@ -89,12 +89,17 @@ def _findings(summary: Summary, gap: str, label: str) -> Iterable[Finding]:
                 f"{told(here_gap, '+.2f')}. Equal fidelity does not mean that the surrogate behaves like the "
                 "model there.",
             )
-    if fallen := [stat for stat in shifted if below(stat, clean)]:
+    # A surrogate that never mimicked the model has nothing to lose.
+    if above(clean, 0) and (fallen := [stat for stat in shifted if below(stat, clean)]):
         worst = min(fallen, key=lambda stat: stat.value)
         worst_gap, splits = summary.get(worst.split, gap), [stat.split for stat in fallen]
         yield Finding(
             "warning",
             f"The surrogate mimics the model less well on {listed(splits)}: linearity is "
             f"{told(worst)}{which(worst.split, splits)}"
-            + (f", with a gap in {label} of {worst_gap.value:+.2f}." if worst_gap else "."),
+            + (
+                f". Its {label} gap is {worst_gap.value:+.2f} there, {clean_gap.value:+.2f} on clean data."
+                if worst_gap and clean_gap
+                else "."
+            ),
         )
