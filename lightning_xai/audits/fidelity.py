@@ -19,7 +19,7 @@ from lightning_xai.seeding import generator
 from lightning_xai.shifts.kinds import check_loader
 
 # The surrogate is fitted on as many rows as make this many numbers. Further rows are only scored.
-FIT_NUMBERS = 2**23
+FIT_NUMBERS = 2048 * 3072
 MAX_FIT_ROWS = 50_000
 MIN_FIT_ROWS = 3
 CONTROL_OUTPUTS = 4
