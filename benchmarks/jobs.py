@@ -219,7 +219,7 @@ def curves(case, count, steps=12):
         areas = []
         for patches in (salience, torch.rand_like(salience)):
             # Insertion is deletion from the other end, read backwards.
-            for order in (patches, -patches):
+            for order in (patches, patches.max() - patches):
                 maps = F.interpolate(order, scale_factor=case.patch).cpu().numpy()
                 arrays = images.cpu().numpy(), target.cpu().numpy(), maps
                 curve = metric(
