@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_xai.features.base import widen
 
@@ -83,6 +83,15 @@ class OtherPath(Exception):
     """The model took a path that the survey did not see, so the view does not hold."""
 
 
+def _slow_backward(args: Any) -> bool:
+    """On a CPU, fused attention's backward pass is several times slower in 16 bits than in 32."""
+    return bool(args) and args[0].is_cpu and args[0].requires_grad and args[0].element_size() == 2
+
+
+def _widen_floats(tensor: Tensor) -> Tensor:
+    return widen(tensor) if tensor.is_floating_point() else tensor
+
+
 class View(TorchFunctionMode):
     def __init__(self, folds: dict[int, Norm], channels_last: bool) -> None:
         super().__init__()
@@ -118,6 +127,10 @@ class View(TorchFunctionMode):
             if norm := self.folds.get(id(args[1])):
                 self._awaited = result, norm
             return result
+        if func is F.scaled_dot_product_attention and _slow_backward(args):
+            with torch.autocast("cpu", enabled=False):
+                wide, named = tree_map_only(Tensor, _widen_floats, (args, kwargs or {}))
+                return func(*wide, **named).to(args[0].dtype)
         result = func(*args, **(kwargs or {}))
         if self._awaited and isinstance(result, Tensor):
             raise OtherPath
