@@ -234,3 +234,17 @@ def test_a_decoder_reads_streamed_batches_of_different_widths():
     expected = torch.cat([model(**batch).logits for batch in batches]).softmax(1).amax(1).mean().item()
     found = xai.evaluate(model, batches, [xai.Calibration()], {}).scalars()
     assert found["calibration/id/confidence"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_model_that_takes_ids_or_a_mapping_is_given_the_mask():
+    class Either(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = classifier("distilbert")
+
+        def forward(self, inputs):
+            return self.net(**inputs) if isinstance(inputs, dict) else self.net(inputs)
+
+    model, data = Either(), loader(sentences(6))
+    wrapped, bare = (xai.evaluate(m, data, [xai.Calibration()], {}).scalars() for m in (model, model.net))
+    assert wrapped == bare

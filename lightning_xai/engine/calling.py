@@ -69,6 +69,9 @@ def _ways_with_mapping(function: Callable[..., Any], sample: Inputs) -> Iterator
         )
     if len(parameters) > 1 and "attention_mask" in sample.extras and "attention_mask" not in named:
         yield lambda inputs: function(inputs.values, inputs.extras["attention_mask"])
+    if "attention_mask" in sample.extras and "attention_mask" not in named:
+        # Before the ids alone: a model that takes either would then attend to the padding.
+        yield lambda inputs: function(inputs.native())
     yield lambda inputs: function(
         inputs.restore(inputs.values), **{name: inputs.extras[name] for name in named}
     )
