@@ -33,4 +33,6 @@ def _scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_page(monkeypatch):
     """For tests of many Trainers that do not look at the page, which takes seconds to draw."""
-    monkeypatch.setattr("lightning_xai.reporting.report.Report.to_html", lambda self, path: Path(path).touch())
+    monkeypatch.setattr(
+        "lightning_xai.reporting.report.Report.to_html", lambda self, path: Path(path).touch()
+    )

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from lightning_xai.engine import progress
 from lightning_xai.engine.host import Host, transfer_hooks
 from lightning_xai.engine.precision import NAMES
 from lightning_xai.engine.ranks import Ranks
@@ -100,9 +102,17 @@ def logging_step(trainer: Any) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped - trainer.training
 
 
+def _bar(trainer: Any) -> progress.Bar:
+    own = trainer.progress_bar_callback
+    if not trainer.is_global_zero or not getattr(own, "is_enabled", own is not None):
+        return progress.hidden
+    display = getattr(own, "progress", None)
+    return partial(progress.within_rich, display) if hasattr(display, "add_task") else progress.plain
+
+
 def host(trainer: Any, stage: str, ranks: Ranks, named: dict[str, Any]) -> Host:
     module, device = trainer.lightning_module, trainer.strategy.root_device
-    seed, bar = os.environ.get("PL_GLOBAL_SEED"), trainer.progress_bar_callback
+    seed = os.environ.get("PL_GLOBAL_SEED")
     limit = trainer.limit_test_batches if stage == "test" else trainer.limit_val_batches
     # Lightning's default leaves a model in whatever precision it has.
     chosen = trainer.precision in NAMES and trainer.precision != "32-true"
@@ -112,7 +122,7 @@ def host(trainer: Any, stage: str, ranks: Ranks, named: dict[str, Any]) -> Host:
         datamodule=trainer.datamodule,
         precision=trainer.precision if chosen else None,
         ranks=ranks,
-        progress=getattr(bar, "is_enabled", bar is not None),
+        progress=_bar(trainer),
         training=trainer.state.fn == "fit",
         most_batches=limit if isinstance(limit, int) else None,
         train_loader=lambda: _train_loader(trainer),

@@ -16,6 +16,7 @@ from lightning_xai.engine.adapter import Adapter
 from lightning_xai.engine.host import Host, transfer_hooks
 from lightning_xai.engine.isolation import isolated
 from lightning_xai.engine.passes import Job, Pass
+from lightning_xai.engine.progress import hidden, plain
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.splits import check_shifts
 from lightning_xai.engine.subject import device_of, weights_of
@@ -48,7 +49,7 @@ def evaluate(
         raise TypeError(f"`model` must be an `nn.Module`, not {type(model).__name__}.")
     audits = check_audits(audits)
     device = device_of(model, CPU)
-    host = Host(device, transfer_hooks(model, None, device, []), progress=progress)
+    host = Host(device, transfer_hooks(model, None, device, []), progress=plain if progress else hidden)
     named = None if shifts is None else check_shifts(shifts)
     report = audit_all(model, check_loader("`data`", data), audits, named, adapter, host)
     for audit in audits:

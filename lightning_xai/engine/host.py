@@ -11,6 +11,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
+from lightning_xai.engine.progress import Bar, hidden
 from lightning_xai.engine.ranks import Ranks
 
 
@@ -30,7 +31,7 @@ class Host:
     datamodule: Any = None
     precision: str | None = None
     ranks: Ranks = field(default_factory=Ranks)
-    progress: bool = True
+    progress: Bar = hidden
     training: bool = False
     most_samples: int | None = None
     most_batches: int | None = None

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
-from tqdm.auto import tqdm
 
 from lightning_xai.checks import NotApplicable
 from lightning_xai.engine import ladder
@@ -102,14 +101,15 @@ class Pass:
     def _observe(self) -> dict[tuple[str, str], list[Rows]]:
         run, count = self.run, max(self.counts.values())
         parts: defaultdict[tuple[str, str], list[Rows]] = defaultdict(list)
-        with tqdm(**self._progress()) as bar:
+        work = self._work()
+        with run.host.progress() as advance:
             for split, probe in probes(run, self.splits, count):
                 limits = self._limits(split)
                 due = {a: within(probe, limit) for a, limit in limits.items() if probe.position[0] < limit}
                 self._trace(due)
                 for audit, part in due.items():
                     parts[audit.name, probe.split].append(to_rows(part, audit.observe(part)))
-                    bar.update(len(part) / limits[audit])
+                    advance(len(part) / limits[audit] / work)
         return dict(parts)
 
     @staticmethod
@@ -120,18 +120,11 @@ class Pass:
                 if shares_pass(explainer):
                     probe.attribution(explainer, audit.target(probe))
 
-    def _progress(self) -> dict[str, Any]:
+    def _work(self) -> float:
         """Each audit of each split counts alike, since those with few samples are the slow ones."""
-        host, total = self.run.host, 0.0
+        total = 0.0
         for split in (None, *self.splits):
             for limit in self._limits(split).values():
                 mine = self.run.positions((split and split.samples) or self.run.clean, limit)
                 total += sum(map(len, mine)) / limit
-        return {
-            "total": total + 1e-9,
-            "desc": "Auditing",
-            "bar_format": "{l_bar}{bar}| {elapsed}",
-            "leave": False,
-            "delay": 2,
-            "disable": not host.progress or host.ranks.rank > 0,
-        }
+        return total
