@@ -97,7 +97,8 @@ def certificates(case, count):
     return Job(
         lambda: baseline.sca(case, images, selected, RADII),
         lambda precision: xai.certify(case.model, images, selected, RADII, precision=precision).rate.numpy(),
-        lambda theirs, ours, _: within("mean rate", abs(theirs.mean() - ours.mean()), 0.05),
+        # Each side may be 0.1 off for one image.
+        lambda theirs, ours, _: within("mean rate", abs(theirs.mean() - ours.mean()), 0.2 / count**0.5),
     )
 
 
