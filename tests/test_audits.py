@@ -218,3 +218,11 @@ def test_a_ladder_becomes_grids_and_a_few_keys():
     assert grid.values[grid.rows.index("fog")][2] == found["drift/fog_2/saliency/iou"]
     assert found["drift/severity_5/saliency/iou"] == pytest.approx(np.mean(grid.values, 0)[5])
     assert found["drift/severity_0/saliency/iou"] > found["drift/severity_5/saliency/iou"]
+
+
+def test_one_bad_condition_of_a_ladder_is_a_warning():
+    images = toys.images(8)
+    ladder = {f"{n}_{s}": xai.Paired(toys.loader(images), (n, s)) for n in "abcde" for s in range(1, 6)}
+    ladder["a_5"] = xai.Paired(toys.loader(toys.images(8, seed=1)), ("a", 5))
+    report = xai.evaluate(Square(), toys.loader(images), [xai.AttributionDrift(["saliency"])], ladder)
+    assert [(f.level, '"a_5"' in f.text) for f in report.sections[0].findings] == [("warning", True)]

@@ -47,6 +47,7 @@ class AttributionDrift(ExplainerAudit):
         return {
             "iou": "The overlap of the top features of a sample's map and its twin's; 1 is no drift.",
             "spearman": "The rank correlation of a sample's map and its twin's; 1 is no drift.",
+            "error_auroc": "How well a twin's drift predicts that its prediction is wrong; 0.5 is chance.",
             "unpaired_iou": "The overlap with maps of unrelated clean samples; read it against that of id.",
         }
 

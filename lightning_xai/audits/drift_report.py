@@ -112,7 +112,7 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
         conditions = (summary.get(split, "iou", name) for split in summary.ladder)
         worst = min([*paired, *filter(None, conditions)], key=lambda stat: stat.value)
         # An IoU of a third means that half of the top features are the same.
-        moved = [stat.split for stat in paired if below(stat, 1 / 3)]
+        moved = [stat.split for stat in dict.fromkeys([*paired, worst]) if below(stat, 1 / 3)]
         numbers = f"IoU {told(worst)}{which(worst.split, moved)}"
         if control:
             numbers += f"; unrelated samples give {control.value:.2f}"
