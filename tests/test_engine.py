@@ -198,3 +198,13 @@ def test_integrated_gradients_in_bf16_stay_near_float32_on_a_transformer(monkeyp
         xai.explain(model, images, "integrated_gradients", target, precision=p) for p in ("32", "bf16")
     )
     assert 0 < (reduced - full).norm() / full.norm() < 0.02
+
+
+def test_integrated_gradients_leave_bf16_where_it_spoils_the_gradient():
+    torch.manual_seed(0)
+    # Rounding decides which of two nearly equal inputs is the larger.
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.MaxPool1d(2), nn.Linear(32, 3))
+    nn.init.eye_(model[0].weight)
+    rows = 1 + torch.rand(4, 64) * 1e-3
+    full, reduced = (xai.explain(model, rows, "integrated_gradients", 0, precision=p) for p in ("32", "bf16"))
+    torch.testing.assert_close(reduced, full)

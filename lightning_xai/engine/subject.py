@@ -21,6 +21,8 @@ from lightning_xai.features.inputs import Inputs
 
 # Below this many weights, building the faster view costs more than it saves.
 VIEW_WEIGHTS = 100_000
+# The most by which one 16-bit gradient may be off. Along a path, about half of that averages out.
+REDUCED_ERROR = 0.12
 
 
 def device_of(model: nn.Module, default: torch.device) -> torch.device:
@@ -100,6 +102,20 @@ class Subject(Invoker):
     def kinked(self) -> bool:
         """Whether the gradient jumps, as it does under ReLU and max-pooling."""
         return self._probed[2].kinked
+
+    @cached_property
+    def bears_reduced_gradients(self) -> bool:
+        """Whether gradients in 16 bits stay near the exact ones. Some pretrained networks' are 50% off."""
+        if self.precision == self.precision.exact:
+            return True
+
+        def gradient(exact: bool) -> Tensor:
+            leaf = (self.leaf(self.sample).detach() / 2).requires_grad_()
+            with torch.enable_grad():
+                outputs = self.call(self.with_leaf(self.sample, leaf), exact=exact)
+                return torch.autograd.grad(outputs[:, 0].sum(), leaf)[0]
+
+        return _close(gradient(False), gradient(True), REDUCED_ERROR)
 
     @cached_property
     def view(self) -> View | None:

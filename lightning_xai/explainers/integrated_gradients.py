@@ -111,7 +111,8 @@ def _path_sums(
     for chunk in subject.chunks(len(points)):
         sample, step = rows[points[chunk] // steps], points[chunk] % steps
         leaf = torch.addcmul(start[sample], along[step].view(shape), span[sample]).requires_grad_()
-        scores = subject.reading.scores(subject.call(subject.with_leaf(probe.inputs[sample], leaf)))
+        inputs = subject.with_leaf(probe.inputs[sample], leaf)
+        scores = subject.reading.scores(subject.call(inputs, exact=not subject.bears_reduced_gradients))
         (gradient,) = torch.autograd.grad(scores.gather(1, target[sample, None]).sum(), leaf)
         for total, share in zip(sums, shares, strict=True):
             total.index_add_(0, points[chunk] // steps, gradient * share[step].view(shape))
