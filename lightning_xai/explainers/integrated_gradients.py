@@ -73,11 +73,13 @@ class IntegratedGradients(Explainer):
         start, rows = self.start(probe), torch.arange(len(probe), device=target.device)
         span = probe.subject.leaf(probe.inputs) - start
 
-        def integrate(rows: Tensor, nodes: np.ndarray, weights: np.ndarray) -> Tensor:
-            return _path_sums(probe, target, start, span, rows, nodes, np.atleast_2d(weights)) * span[rows]
+        def integrate(rows: Tensor, nodes: np.ndarray, weights: np.ndarray, exact: bool = False) -> Tensor:
+            exact = exact or not probe.subject.bears_reduced_gradients
+            sums = _path_sums(probe, target, start, span, rows, nodes, np.atleast_2d(weights), exact)
+            return sums * span[rows]
 
         if self.steps:
-            return integrate(rows, *gauss_legendre(self.steps))[0]
+            return integrate(rows, *gauss_legendre(self.steps), exact=True)[0]
         if probe.subject.kinked:
             return integrate(rows, *warped_midpoints(KINKED_STEPS))[0]
         nodes, weights = gauss_legendre(SMOOTH_STEPS)
@@ -89,7 +91,8 @@ class IntegratedGradients(Explainer):
         sums = integrate(rows, nodes, weights * terms)
         sizes = sums.reshape(3, len(rows), -1).norm(dim=2)
         if len(rough := rows[sizes[1:].norm(dim=0) > ROUGH * sizes[0]]):
-            sums[0, rough] = integrate(rough, *gauss_legendre(FALLBACK_STEPS))[0]
+            # A rough path also magnifies rounding.
+            sums[0, rough] = integrate(rough, *gauss_legendre(FALLBACK_STEPS), exact=True)[0]
         return sums[0].clone()
 
 
@@ -101,6 +104,7 @@ def _path_sums(
     rows: Tensor,
     nodes: np.ndarray,
     weights: np.ndarray,
+    exact: bool,
 ) -> Tensor:
     """For each row of `weights`, the weighted sum of the gradients at the nodes, a chunk at a time."""
     subject, steps = probe.subject, len(nodes)
@@ -112,7 +116,7 @@ def _path_sums(
         sample, step = rows[points[chunk] // steps], points[chunk] % steps
         leaf = torch.addcmul(start[sample], along[step].view(shape), span[sample]).requires_grad_()
         inputs = subject.with_leaf(probe.inputs[sample], leaf)
-        scores = subject.reading.scores(subject.call(inputs, exact=not subject.bears_reduced_gradients))
+        scores = subject.reading.scores(subject.call(inputs, exact=exact))
         (gradient,) = torch.autograd.grad(scores.gather(1, target[sample, None]).sum(), leaf)
         for total, share in zip(sums, shares, strict=True):
             total.index_add_(0, points[chunk] // steps, gradient * share[step].view(shape))
