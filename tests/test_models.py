@@ -63,6 +63,15 @@ def test_a_checkpoint_needs_no_weights_file(tmp_path):
     assert torch.equal(ViT.load_from_checkpoint(check.verified).eval()(inputs), model.eval()(inputs))
 
 
+def test_the_vit_trains_unfused_on_a_cpu_with_the_same_loss():
+    model, batch, fused = ViT(**TINY, label_smoothing=0), next(iter(loader())), []
+    attention = model.net.blocks[0].attn
+    attention.register_forward_hook(lambda module, *_: fused.append(module.fused_attn))
+    model.log_dict = lambda *args, **kwargs: None
+    torch.testing.assert_close(model.training_step(batch), model.validation_step(batch))
+    assert fused == [False, True]
+
+
 def test_a_pretrained_checkpoint_downloads_nothing(monkeypatch):
     asked, create = [], timm.create_model
 

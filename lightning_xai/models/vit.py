@@ -1,6 +1,7 @@
 """A vision transformer for small images."""
 
 from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor
 
 from lightning_xai.models.classifier import Classifier
 
@@ -57,3 +58,14 @@ class ViT(Classifier):
         )
         if weights:
             self.load_weights(weights)
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        # On a CPU the fused kernel's backward pass is so slow in bf16 that it doubles the time of an epoch.
+        fused = {block.attn: block.attn.fused_attn for block in self.net.blocks}
+        for attention in fused:
+            attention.fused_attn &= self.device.type != "cpu"
+        try:
+            return super().training_step(batch)
+        finally:
+            for attention, flag in fused.items():
+                attention.fused_attn = flag
