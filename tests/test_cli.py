@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -122,6 +123,13 @@ def test_one_command_starts_and_resumes_and_the_checkpoint_is_tested(bare):
         run(f"test {bare} --run_name long --ckpt_path last --model.width 4")
     assert len(list(Path("runs/long").glob("config*.yaml"))) == 3
     assert {path.name for path in only("runs/*").glob("xai/*")} == {"val", "val-2", "test"}
+
+
+def test_a_terminated_fit_does_not_exit_as_a_success(bare, monkeypatch):
+    monkeypatch.setattr(xai.ConvNet, "on_train_batch_end", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit) as stopped:
+        run(f"fit {bare}")
+    assert stopped.value.code == 143
 
 
 def test_added_callbacks_join_the_shipped_ones_and_share_the_audit_settings():

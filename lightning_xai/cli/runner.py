@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import signal
 import time
 import warnings
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_xai
 from lightning_xai.audits.base import Audit
@@ -68,8 +70,11 @@ class Runner(LightningCLI):
                 parser_kwargs={"prog": "lightning-xai", **usage},
                 auto_configure_optimizers=False,
             )
-        except BaseException:
+        except BaseException as error:
             self._release_folder()
+            if isinstance(error, SIGTERMException):
+                # Lightning would exit with 0, and `fit && test` would go on with a half-trained model.
+                raise SystemExit(128 + signal.SIGTERM) from error
             raise
 
     def _release_folder(self) -> None:
