@@ -1,6 +1,6 @@
 """Train ResNet-18 and the compact ViT through the command line, then test and compare them.
 
-Run it again after an interruption: it resumes each run where it stopped.
+Run it again after an interruption: it resumes each run from its last whole epoch.
 """
 
 import argparse
@@ -12,97 +12,115 @@ from pathlib import Path
 
 import study_answers
 
+CLI = [sys.executable, "-m", "lightning_xai"]
 CONFIGS = {"resnet": "resnet18_cifar10", "vit": "vit_compact_cifar10"}
+CHECKPOINT = {
+    "class_path": "ModelCheckpoint",
+    "init_args": {"filename": "last", "enable_version_counter": False},
+}
 
 
-def audit(name, **settings):
+def callback(name, **settings):
     return {"class_path": f"lightning_xai.{name}", "init_args": settings}
 
 
-def test_audits(model, scale):
+def scaled(count, args):
+    return max(4, round(count * args.scale))
+
+
+def fit_options(args, epochs):
+    callbacks = [callback("AttributionDrift"), callback("Calibration"), callback("ReloadCheck"), CHECKPOINT]
+    return {
+        "trainer.max_epochs": epochs,
+        "trainer.callbacks": json.dumps(callbacks),
+        "audit.every_n_epochs": max(1, epochs // 3),
+        "audit.max_samples": scaled(256, args),
+    }
+
+
+def test_options(args, model):
     explainers = ["saliency", "integrated_gradients", "grad_cam"] + ["attention_rollout"] * (model == "vit")
-
-    def count(full):
-        return max(4, round(full * scale))
-
-    return [
-        audit("AttributionDrift", explainers=explainers, max_samples=count(800)),
-        audit("Calibration", bins=10, max_samples=count(10_000)),
-        audit("SoftStability", explainers=explainers, max_samples=count(48)),
-        audit("SurrogateFidelity", max_samples=count(2000)),
-        audit("Faithfulness", explainers=explainers, max_samples=count(256)),
-        audit("SanityChecks", explainers=explainers),
+    callbacks = [
+        callback("AttributionDrift", explainers=explainers, max_samples=scaled(800, args)),
+        callback("Calibration", bins=10, max_samples=scaled(10_000, args)),
+        callback("Faithfulness", explainers=explainers, saco=False, max_samples=scaled(400, args)),
+        callback("SoftStability", explainers=explainers, radii=[4], max_samples=scaled(120, args)),
+        callback("EarlyWarning", max_samples=scaled(6000, args)),
+        callback("SanityChecks", explainers=explainers),
     ]
+    return {"trainer.callbacks": json.dumps(callbacks)}
 
 
-def run(args, model, seed):
+def run(args, model, epochs, seed):
     name = f"{model}-{seed}"
-    checkpoint = args.out / name / "checkpoints/last.ckpt"
+    common = {
+        "data.root": args.data,
+        "data.num_workers": args.workers,
+        "trainer.default_root_dir": args.out,
+        "trainer.enable_progress_bar": "false",
+        "seed_everything": seed,
+    }
+    # Each seed audits images of its own, so that intervals over seeds cover the choice of images too.
+    testing = {
+        "ckpt_path": args.out / name / "checkpoints/last.ckpt",
+        "audit.seed": seed,
+        "audit.precision": "32-true",
+    }
 
-    def command(verb, config, run_name, *options):
-        common = [
-            f"--data.root={args.data}",
-            f"--trainer.default_root_dir={args.out}",
-            f"--seed_everything={seed}",
-        ]
-        common += [f"--data.num_workers={args.workers}", "--trainer.enable_progress_bar=false"]
-        line = [sys.executable, "-m", "lightning_xai", verb, f"--config={config}", f"--run_name={run_name}"]
+    def command(verb, config, run_name, options):
+        settings = {"config": config, "run_name": run_name, **common, **options}
+        line = [*CLI, verb, *(f"--{key}={value}" for key, value in settings.items())]
         log = args.out / f"{run_name}.log"
         with log.open("a") as output:
-            if subprocess.run([*line, *common, *options], stdout=output, stderr=output).returncode:
-                raise SystemExit(f"{verb} of {run_name} failed. See {log}.")
+            if subprocess.run(line, stdout=output, stderr=output).returncode:
+                raise SystemExit(f"{verb} of {run_name} did not finish. See {log}.")
 
     def tested(run_name):
         return (args.out / run_name / "xai/test/report.html").exists()
 
     if not tested(name):
-        schedule = [
-            f"--trainer.max_epochs={args.epochs}",
-            f"--audit.every_n_epochs={max(1, args.epochs // 3)}",
-        ]
-        command("fit", CONFIGS[model], name, "--ckpt_path=last", *schedule, *args.fit_options)
-        audits = json.dumps(test_audits(model, args.scale))
-        command(
-            "test",
-            CONFIGS[model],
-            name,
-            "--ckpt_path=last",
-            f"--trainer.callbacks={audits}",
-            "--audit.precision=32-true",
-        )
+        command("fit", CONFIGS[model], name, {"ckpt_path": "last", **fit_options(args, epochs)})
+        command("test", CONFIGS[model], name, testing | test_options(args, model))
     if not tested(f"{name}-ladder"):
-        options = [f"--ckpt_path={checkpoint}", f"--audit.max_samples={max(4, round(512 * args.scale))}"]
-        command("test", "cifar10_ladder", f"{name}-ladder", *options, "--audit.precision=32-true")
+        ladder = {"audit.max_samples": scaled(512, args)}
+        command("test", "cifar10_ladder", f"{name}-ladder", testing | ladder)
     print(f"{name} is done.", file=sys.stderr)
+
+
+def claim(out, settings):
+    """Runs that another schedule left in the folder must not pass for this one's."""
+    record = out / "study.json"
+    if record.exists() and (earlier := json.loads(record.read_text())) != settings:
+        raise SystemExit(f"{out} holds a study with {earlier}. Give those settings, or another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    record.write_text(json.dumps(settings))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    each = {"type": int, "nargs": 2, "metavar": ("RESNET", "VIT")}
     parser.add_argument("--data", type=Path, default="data", help="the CIFAR-10 datamodule's root")
     parser.add_argument("--out", type=Path, default="runs/study")
-    parser.add_argument("--epochs", type=int, default=200)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--epochs", default=[200, 200], **each)
+    parser.add_argument("--seeds", default=[3, 3], help="can be raised later", **each)
     parser.add_argument("--scale", type=float, default=1, help="scales the number of audited samples")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--workers", type=int, default=0, help="loader processes for each run")
-    parser.add_argument("fit_options", nargs="*", help="after `--`, further options for `fit`")
     args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    runs = [(model, seed) for seed in range(args.seeds) for model in CONFIGS]
+    claim(args.out, {"epochs": args.epochs, "scale": args.scale})
+    seeds = dict(zip(CONFIGS, args.seeds, strict=True))
+    runs = [
+        (model, epochs, seed)
+        for seed in range(max(args.seeds))
+        for model, epochs in zip(CONFIGS, args.epochs, strict=True)
+        if seed < seeds[model]
+    ]
     with ThreadPoolExecutor(args.jobs) as pool:
         list(pool.map(lambda job: run(args, *job), runs))
-    folders = [str(args.out / f"{model}-{seed}") for model, seed in runs]
-    compare = [
-        sys.executable,
-        "-m",
-        "lightning_xai",
-        "report",
-        *folders,
-        "--out",
-        str(args.out / "comparison"),
-    ]
+    folders = {model: [args.out / f"{model}-{seed}" for seed in range(seeds[model])] for model in CONFIGS}
+    compare = [*CLI, "report", *folders["resnet"], *folders["vit"], "--out", args.out / "comparison"]
     subprocess.run(compare, check=True, stdout=subprocess.DEVNULL)
-    study_answers.tell(args.out, list(CONFIGS), args.seeds)
+    study_answers.tell(folders)
 
 
 if __name__ == "__main__":
