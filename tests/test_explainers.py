@@ -129,6 +129,49 @@ def test_a_frozen_backbone_gives_the_same_map(freeze, explainer):
     assert all(weight.grad is None for weight in model.parameters())
 
 
+class Branched(nn.Module):
+    def __init__(self, join):
+        super().__init__()
+        self.live, self.frozen, self.join = toys.cnn(), toys.vit().requires_grad_(False), join
+
+    def forward(self, images):
+        return self.join(self.live(images), self.frozen, images)
+
+
+def detached_under_no_grad(model, images):
+    with torch.no_grad():
+        return model(images).detach()
+
+
+@pytest.mark.parametrize("explainer", ["saliency", "integrated_gradients"])
+@pytest.mark.parametrize("live_share", [1, 0])
+@pytest.mark.parametrize(
+    "cut", [lambda net, x: net(x).detach(), lambda net, x: net(x).data, detached_under_no_grad]
+)
+def test_a_detached_branch_is_in_the_map(cut, live_share, explainer):
+    def model(call):
+        return Branched(lambda live, net, x: live + call(net, x) if live_share else call(net, x))
+
+    expected = xai.explain(model(lambda net, x: net(x)), toys.images(), explainer, TARGET)
+    assert_same_maps(xai.explain(model(cut), toys.images(), explainer, TARGET), expected)
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda x: x + (x.round() - x).detach(),
+        lambda x: x - (x - x.round()).detach(),
+        lambda x: x.round() - x.detach() + x,
+        lambda x: x + 0 * x.detach().numpy().sum(),
+        lambda x: x + 0 * x.detach().nextafter(x.detach() + 1).unique().sum(),
+    ],
+)
+def test_straight_through_estimators_and_logging_keep_the_models_own_gradient(keep):
+    model, images = Branched(lambda live, net, x: live + net(keep(x))), toys.images()
+    expected = captum.attr.Saliency(model).attribute(images.clone().requires_grad_(), TARGET)
+    assert_same_maps(xai.explain(model, images, "saliency", TARGET), expected)
+
+
 def test_a_dead_layer_is_refused_with_the_reason_and_a_live_one():
     with pytest.raises(xai.NotApplicable, match=r"'blocks.1' is dead.*class-token.*'blocks.1.norm1'"):
         xai.explain(toys.vit(), toys.images(), xai.GradCAM("blocks.1"))

@@ -67,15 +67,18 @@ def _ways_with_mapping(function: Callable[..., Any], sample: Inputs) -> Iterator
         yield by_name(
             [name for name in sample.extras if name in named or (open_ended and name in TOKEN_KEYS)]
         )
-    if len(parameters) > 1 and "attention_mask" in sample.extras and "attention_mask" not in named:
+    unnamed_mask = "attention_mask" in sample.extras and "attention_mask" not in named
+    if unnamed_mask and len(parameters) > 1:
         yield lambda inputs: function(inputs.values, inputs.extras["attention_mask"])
-    if "attention_mask" in sample.extras and "attention_mask" not in named:
-        # Before the ids alone: a model that takes either would then attend to the padding.
-        yield lambda inputs: function(inputs.native())
-    yield lambda inputs: function(
-        inputs.restore(inputs.values), **{name: inputs.extras[name] for name in named}
-    )
-    yield lambda inputs: function(inputs.native())
+
+    def alone(inputs: Inputs) -> Any:
+        return function(inputs.restore(inputs.values), **{name: inputs.extras[name] for name in named})
+
+    def whole(inputs: Inputs) -> Any:
+        return function(inputs.native())
+
+    # Given its ids alone, a model that takes either would attend to the padding.
+    yield from (whole, alone) if unnamed_mask else (alone, whole)
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_xai.checks import NotApplicable
 from lightning_xai.engine import calling, modes
 from lightning_xai.engine.adapter import Adapter
+from lightning_xai.engine.frozen import KeepGraph, NoticeCuts
 from lightning_xai.engine.isolation import is_out_of_memory
 from lightning_xai.engine.precision import Precision
 from lightning_xai.features.base import widen
@@ -54,8 +55,8 @@ class Invoker:
         self._casts: dict[torch.dtype, modes.Swap] = {}
         self._mends: list[TorchFunctionMode] = []
         self._thawed = False
-        self._no_grad = modes.NoticeNoGrad()
-        self._keep_graph: modes.KeepGraph | None = None
+        self._cuts = NoticeCuts()
+        self._keep_graph: KeepGraph | None = None
         self._find_call(adapter, widths)
 
     def _find_call(self, adapter: Adapter, widths: Collection[int]) -> None:
@@ -64,7 +65,7 @@ class Invoker:
             self._call = call
             try:
                 with torch.enable_grad():
-                    output = self._invoke(self.sample, self.precision.exact, self._no_grad)
+                    output = self._invoke(self.sample, self.precision.exact, self._cuts)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -74,7 +75,7 @@ class Invoker:
                 # Which output feeds which shows in the graph, and a frozen model builds none by itself.
                 traced = self.sample.with_values(self.sample.values.detach().requires_grad_())
                 with torch.enable_grad(), suppress(RuntimeError):
-                    output = self._invoke(traced, self.precision.exact, modes.KeepGraph(self.model, True))
+                    output = self._invoke(traced, self.precision.exact, KeepGraph(self.model, "all"))
             self._pick, self.doubt = calling.output_reader(output, len(self.sample), widths)
             self.sample_outputs = widen(self._pick(output)).reshape(len(self.sample), -1)
             return

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_xai.checks import NotApplicable
 from lightning_xai.engine import modes
+from lightning_xai.engine.frozen import KeepGraph
 from lightning_xai.engine.invoker import Invoker
 from lightning_xai.engine.reading import Reading
 from lightning_xai.engine.view import OtherPath, Survey, View
@@ -67,14 +68,28 @@ class Subject(Invoker):
 
     @cached_property
     def _differentiable(self) -> bool:
-        if self._no_grad.noticed:
-            # With one branch cut off there would still be a gradient, but not the model's.
-            self._keep_graph = modes.KeepGraph(self.model, through_detach=False)
-            vars(self).pop("_probed", None)
+        # With one branch cut off there would still be a gradient, but not the model's.
+        if self._cuts.no_grad:
+            self._keep(KeepGraph(self.model, "none"))
         if self._probed[1] is None:
-            self._keep_graph = modes.KeepGraph(self.model, through_detach=True)
-            del self._probed
+            self._keep(KeepGraph(self.model, "all"))
+        elif self._cuts.detaches:
+            self._reach_detached_branches()
         return self._probed[1] is not None
+
+    def _keep(self, mode: KeepGraph | None) -> None:
+        self._keep_graph = mode
+        vars(self).pop("_probed", None)
+
+    def _reach_detached_branches(self) -> None:
+        """Only where that changes the gradient and nothing else: most models detach just to log."""
+        before, (outputs, gradient, _) = self._keep_graph, self._probed
+        self._keep(KeepGraph(self.model, "branches"))
+        with suppress(RuntimeError):  # The branch has no derivative.
+            seen, whole, _ = self._probed
+            if whole is not None and _close(seen, outputs, 1e-4) and not _close(whole, gradient, 1e-4):
+                return
+        self._keep(before)
 
     def _differentiate(self, mode: TorchFunctionMode) -> tuple[Tensor, Tensor | None]:
         one = self.sample[:1]
