@@ -10,7 +10,7 @@ from sklearn.metrics import roc_curve
 from torch import nn
 
 import lightning_xai as xai
-from lightning_xai.audits.figures import listed, told
+from lightning_xai.audits.findings.figures import listed, told
 from lightning_xai.metrics.intervals import auroc
 from lightning_xai.reporting.shapes import Stat
 

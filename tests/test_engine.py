@@ -192,7 +192,7 @@ def test_a_saturated_sigmoid_stays_linear():
 
 
 def test_integrated_gradients_in_bf16_stay_near_float32_on_a_transformer(monkeypatch):
-    monkeypatch.setattr("lightning_xai.engine.subject.VIEW_WEIGHTS", 0)
+    monkeypatch.setattr("lightning_xai.engine.model.subject.VIEW_WEIGHTS", 0)
     model, images, target = toys.vit(), toys.images(2), toys.labels(2)
     full, reduced = (
         xai.explain(model, images, "integrated_gradients", target, precision=p) for p in ("32", "bf16")

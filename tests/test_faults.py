@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, Parall
 from trainers import NOISE, Lit, cheap, fit, hooks_on, scalars, trainer
 
 import lightning_xai as xai
-from lightning_xai.audits.surroundings import check_strategy
+from lightning_xai.audits.trainer.surroundings import check_strategy
 
 pytestmark = pytest.mark.usefixtures("no_page")
 

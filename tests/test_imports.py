@@ -27,3 +27,10 @@ def test_no_package_imports_from_one_above_it(package):
     paths = list((Path(lightning_xai.__file__).parent / package).rglob("*.py"))
     assert paths
     assert [path.name for path in paths if FORBIDDEN[package] & set(imported_packages(path))] == []
+
+
+def test_every_folder_goes_into_the_wheel():
+    root = Path(__file__).parents[1]
+    folders = {path.parent.relative_to(root) for path in (root / "lightning_xai").rglob("*.py")}
+    listed = (root / "pyproject.toml").read_text(encoding="utf-8")
+    assert [folder for folder in folders if f'"{".".join(folder.parts)}",' not in listed] == []

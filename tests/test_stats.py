@@ -12,7 +12,7 @@ from scipy import ndimage
 from torch import nn
 
 import lightning_xai as xai
-from lightning_xai.audits import causes
+from lightning_xai.audits.findings import causes
 from lightning_xai.metrics import differences, maps
 
 

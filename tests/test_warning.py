@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_xai as xai
-from lightning_xai.engine.detector import HEADER
+from lightning_xai.engine.warning.detector import HEADER
 from lightning_xai.metrics import novelty, spectrum
 from lightning_xai.metrics.scorer import SCORE, Scorer
 

@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from lightning_xai import checks
-from lightning_xai.audits.callback import AuditCallback
+from lightning_xai.audits.trainer.callback import AuditCallback
 from lightning_xai.engine.adapter import Adapter
-from lightning_xai.engine.precision import full_name
+from lightning_xai.engine.model.precision import full_name
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import Rows, public
 from lightning_xai.engine.run import Run
-from lightning_xai.engine.splits import check_shifts
+from lightning_xai.engine.sampling.splits import check_shifts
 from lightning_xai.engine.summary import Summary
 from lightning_xai.explainers import named
 from lightning_xai.explainers.base import Explainer, snake_case

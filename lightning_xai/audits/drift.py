@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_xai import checks
-from lightning_xai.audits import drift_report
 from lightning_xai.audits.base import ExplainerAudit, means, stat
+from lightning_xai.audits.findings import drift as findings
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import Rows
 from lightning_xai.engine.run import Run
@@ -69,14 +69,14 @@ class AttributionDrift(ExplainerAudit):
             )
             for name, score in self._compare(probe, explainer, own).items():
                 scores[f"{explainer.name}/{name}"] = score
-            if isinstance(probe.features, Columns) and own.shape[1] <= drift_report.MAX_NAMED_COLUMNS:
+            if isinstance(probe.features, Columns) and own.shape[1] <= findings.MAX_NAMED_COLUMNS:
                 scores[f"_{explainer.name}/shares"] = own / own.sum(1, keepdim=True)
         if target is not None and probe.subject.reading.classifies:
             scores["_held"] = probe.predictions == target
         clean_maps = (
             {e.name: self._maps(probe.clean, e) for e in self.active} if probe.paired and probe.clean else {}
         )
-        drift_report.offer_examples(self.name, probe, maps, clean_maps, scores)
+        findings.offer_examples(self.name, probe, maps, clean_maps, scores)
         return scores
 
     def _maps(self, probe: Probe, explainer: Explainer) -> Tensor:
@@ -124,9 +124,7 @@ class AttributionDrift(ExplainerAudit):
                 yield from _by_outcome(split, explainer.name, rows)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
-        return drift_report.describe(
-            summary, [explainer.name for explainer in self.active], self.top_fraction
-        )
+        return findings.describe(summary, [explainer.name for explainer in self.active], self.top_fraction)
 
 
 def _control(ranked: overlap.Ranked) -> dict[str, Tensor]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_xai import checks
-from lightning_xai.audits import faithfulness_report
 from lightning_xai.audits.base import ExplainerAudit, means
+from lightning_xai.audits.findings import faithfulness as findings
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.summary import Summary
@@ -115,14 +115,14 @@ class Faithfulness(ExplainerAudit):
         }
 
     def summarise(self, summary: Summary) -> Iterable[Shape]:
-        area = faithfulness_report.bounds(summary)
+        area = findings.bounds(summary)
         bounds = {"deletion": area, "insertion": area, "saco": (-1.0, 1.0), "gain": (-np.inf, np.inf)}
         for split, rows in summary.rows.items():
             yield from means(split, rows, bounds.get)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
         names = [explainer.name for explainer in self.active if explainer.name != CONTROL.name]
-        return faithfulness_report.describe(summary, names, CONTROL.name)
+        return findings.describe(summary, names, CONTROL.name)
 
 
 def _answers(probe: Probe, rows: Tensor, keep: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.audits import fidelity_report
 from lightning_xai.audits.base import Audit, stat
+from lightning_xai.audits.findings import fidelity as findings
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import Rows
 from lightning_xai.engine.run import Run
@@ -168,7 +168,7 @@ class SurrogateFidelity(Audit):
         yield from stat(CLEAN, "ceiling", self._factors.ceiling)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
-        return fidelity_report.describe(summary)
+        return findings.describe(summary)
 
 
 def _design(probe: Probe) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.engine.modes import Swap
+from lightning_xai.engine.model.modes import Swap
 from lightning_xai.engine.probe import Probe
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.metrics import overlap

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from lightning_xai import checks
-from lightning_xai.audits import stability_report, stability_variants
 from lightning_xai.audits.base import ExplainerAudit, Range, means, need_classifier
-from lightning_xai.engine.certificates import MuS, certify_rows, check_radii, mildly_smoothed
-from lightning_xai.engine.classifiers import Classifier, Plain, classify
+from lightning_xai.audits.findings import stability as findings
+from lightning_xai.audits.findings import stability_variants
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.run import Run
+from lightning_xai.engine.stability.certificates import MuS, certify_rows, check_radii, mildly_smoothed
+from lightning_xai.engine.stability.classifiers import Classifier, Plain, classify
 from lightning_xai.engine.summary import Summary
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.features.base import Features
@@ -201,7 +202,7 @@ class SoftStability(ExplainerAudit):
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
         names = [explainer.name for explainer in self.active if explainer.name != RANDOM]
-        yield from stability_report.describe(summary, names, RANDOM, self.radii)
+        yield from findings.describe(summary, names, RANDOM, self.radii)
         yield from stability_variants.describe(summary, names, self.radii, self.guarantee)
 
 

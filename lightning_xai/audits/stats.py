@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_xai import checks
-from lightning_xai.audits import stats_report
 from lightning_xai.audits.base import ExplainerAudit, means
-from lightning_xai.audits.drift_report import MAX_NAMED_COLUMNS
+from lightning_xai.audits.findings import stats as findings
+from lightning_xai.audits.findings.drift import MAX_NAMED_COLUMNS
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import Rows
 from lightning_xai.engine.run import Run
@@ -93,7 +93,7 @@ class AttributionStats(ExplainerAudit):
                         yield Stat(split, name, "p_value", differences.any_p(known), n=finite)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
-        return stats_report.describe(summary, [explainer.name for explainer in self.active], list(RANGES))
+        return findings.describe(summary, [explainer.name for explainer in self.active], list(RANGES))
 
 
 def _thumbnail(own: Tensor, clean_size: torch.Size) -> Tensor:

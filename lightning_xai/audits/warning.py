@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from lightning_xai import checks
-from lightning_xai.audits import warning_report
 from lightning_xai.audits.base import Audit, stat
-from lightning_xai.engine.detector import Detector, fingerprint, input_shape
+from lightning_xai.audits.findings import warning as findings
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import Rows
 from lightning_xai.engine.run import Run
-from lightning_xai.engine.signature import Channels, choose_readers, views
 from lightning_xai.engine.summary import Summary
+from lightning_xai.engine.warning.detector import Detector, fingerprint, input_shape
+from lightning_xai.engine.warning.signature import Channels, choose_readers, views
 from lightning_xai.metrics import intervals
 from lightning_xai.metrics.intervals import Estimate
 from lightning_xai.metrics.scorer import SCORE, Scorer
@@ -181,7 +181,7 @@ class EarlyWarning(Audit):
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
         can_flag = self._detector is not None and self._can_flag(self._detector.scorer)
-        return warning_report.describe(summary, self.false_alarm_rate, can_flag)
+        return findings.describe(summary, self.false_alarm_rate, can_flag)
 
     def _can_flag(self, scorer: Scorer) -> bool:
         return 1 / (scorer.held_out + 1) <= self.false_alarm_rate

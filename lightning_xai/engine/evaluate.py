@@ -14,12 +14,12 @@ from torch import nn
 
 from lightning_xai.engine.adapter import Adapter
 from lightning_xai.engine.host import Host, transfer_hooks
-from lightning_xai.engine.isolation import isolated
+from lightning_xai.engine.model.isolation import isolated
+from lightning_xai.engine.model.subject import device_of, weights_of
 from lightning_xai.engine.passes import Job, Pass
 from lightning_xai.engine.progress import hidden, plain
 from lightning_xai.engine.run import Run
-from lightning_xai.engine.splits import check_shifts
-from lightning_xai.engine.subject import device_of, weights_of
+from lightning_xai.engine.sampling.splits import check_shifts
 from lightning_xai.reporting.report import Report
 from lightning_xai.seeding import CPU
 from lightning_xai.shifts.kinds import Shift, check_loader

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from lightning_xai import checks
 from lightning_xai.engine.adapter import Adapter
-from lightning_xai.engine.certificates import Certificate, MuS, certify_rows, check_radii
-from lightning_xai.engine.classifiers import Plain
-from lightning_xai.engine.isolation import isolated
-from lightning_xai.engine.precision import full_name
-from lightning_xai.engine.reading import AMBIGUOUS, Reading, read
+from lightning_xai.engine.model.isolation import isolated
+from lightning_xai.engine.model.precision import full_name
+from lightning_xai.engine.model.reading import AMBIGUOUS, Reading, read
+from lightning_xai.engine.model.subject import Subject, device_of
 from lightning_xai.engine.setting import Setting, standardise
-from lightning_xai.engine.subject import Subject, device_of
+from lightning_xai.engine.stability.certificates import Certificate, MuS, certify_rows, check_radii
+from lightning_xai.engine.stability.classifiers import Plain
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.explainers.named import named
 from lightning_xai.explainers.trace import Reader

@@ -12,7 +12,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_xai.engine.progress import Bar, hidden
-from lightning_xai.engine.ranks import Ranks
+from lightning_xai.engine.sampling.ranks import Ranks
 
 
 @dataclass

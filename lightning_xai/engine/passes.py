@@ -12,7 +12,7 @@ from lightning_xai.engine import ladder
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import Rows, joined, long_form, to_rows
 from lightning_xai.engine.run import Run, within
-from lightning_xai.engine.splits import Split, default_shifts, probes
+from lightning_xai.engine.sampling.splits import Split, default_shifts, probes
 from lightning_xai.engine.summary import section
 from lightning_xai.explainers.trace import shares_pass
 from lightning_xai.reporting.shapes import CLEAN, Section

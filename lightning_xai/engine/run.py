@@ -8,24 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.engine import discovery, guesses
 from lightning_xai.engine.adapter import Adapter
 from lightning_xai.engine.gallery import Gallery
 from lightning_xai.engine.host import Host
-from lightning_xai.engine.invoker import default_chunk
-from lightning_xai.engine.probe import Probe
-from lightning_xai.engine.reading import (
+from lightning_xai.engine.model import guesses
+from lightning_xai.engine.model.invoker import default_chunk
+from lightning_xai.engine.model.reading import (
     AMBIGUOUS,
     Reading,
     ends_in_affine_layer,
     likely_widths,
     read,
 )
+from lightning_xai.engine.model.subject import Subject
+from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.rows import Rows, joined, to_rows
-from lightning_xai.engine.samples import Batch, Indexed, Samples, is_indexable, shard
+from lightning_xai.engine.sampling import discovery
+from lightning_xai.engine.sampling.samples import Batch, Indexed, Samples, is_indexable, shard
+from lightning_xai.engine.sampling.streams import STREAM_LIMIT, Streamed
 from lightning_xai.engine.setting import Setting, standardise
-from lightning_xai.engine.streams import STREAM_LIMIT, Streamed
-from lightning_xai.engine.subject import Subject
 from lightning_xai.features.columns import Columns
 from lightning_xai.features.inputs import Inputs, padding_id
 from lightning_xai.features.pixels import Normalisation

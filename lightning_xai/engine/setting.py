@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.engine import discovery
+from lightning_xai.engine.model.subject import Subject
 from lightning_xai.engine.probe import Probe
-from lightning_xai.engine.subject import Subject
+from lightning_xai.engine.sampling import discovery
 from lightning_xai.explainers import named
 from lightning_xai.explainers.base import Explainer
 from lightning_xai.explainers.trace import Reader

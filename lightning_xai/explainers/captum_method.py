@@ -24,9 +24,9 @@ from lightning_xai.features.patches import resize
 from lightning_xai.seeding import keeping_random_state, random_state, seed_globals
 
 if TYPE_CHECKING:
+    from lightning_xai.engine.model.subject import Subject
     from lightning_xai.engine.probe import Probe
     from lightning_xai.engine.setting import Setting
-    from lightning_xai.engine.subject import Subject
 
 WRAPPED = "attribution_method"
 # `ShapleyValues` tries every order of the features.

@@ -11,7 +11,7 @@ from lightning_xai.explainers.taps import Layer, watching
 from lightning_xai.features.inputs import Inputs
 
 if TYPE_CHECKING:
-    from lightning_xai.engine.subject import Subject
+    from lightning_xai.engine.model.subject import Subject
 
 
 class Tap(nn.Module):

@@ -9,8 +9,8 @@ from lightning_xai.explainers.trace import Reader, Trace
 from lightning_xai.features.patches import resize
 
 if TYPE_CHECKING:
+    from lightning_xai.engine.model.subject import Subject
     from lightning_xai.engine.setting import Setting
-    from lightning_xai.engine.subject import Subject
 
 
 def grad_cam(activation: Tensor, gradient: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from lightning_xai.explainers.taps import Layer, find_module, keep, watching
 from lightning_xai.features.inputs import Inputs
 
 if TYPE_CHECKING:
-    from lightning_xai.engine.subject import Subject
+    from lightning_xai.engine.model.subject import Subject
 
 # The locality that shows a layout to be right. By chance it stays well below.
 LOCAL = 0.1

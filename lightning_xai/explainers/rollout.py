@@ -12,8 +12,8 @@ from lightning_xai.explainers.trace import Reader, Trace
 from lightning_xai.features.patches import resize
 
 if TYPE_CHECKING:
+    from lightning_xai.engine.model.subject import Subject
     from lightning_xai.engine.setting import Setting
-    from lightning_xai.engine.subject import Subject
 
 
 def roll_out(row: Tensor, layers: list[Tensor]) -> Tensor:

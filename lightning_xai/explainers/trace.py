@@ -15,8 +15,8 @@ from lightning_xai.features.base import widen
 from lightning_xai.features.inputs import Inputs
 
 if TYPE_CHECKING:
+    from lightning_xai.engine.model.subject import Subject
     from lightning_xai.engine.probe import Probe
-    from lightning_xai.engine.subject import Subject
 
 
 @dataclass

@@ -14,7 +14,7 @@ from lightning_xai.features.patches import Patches
 from lightning_xai.features.tokens import attended
 
 if TYPE_CHECKING:
-    from lightning_xai.engine.subject import Subject
+    from lightning_xai.engine.model.subject import Subject
 
 
 class Masked:

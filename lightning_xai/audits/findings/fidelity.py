@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from lightning_xai.audits.figures import above, below, dots, listed, place, told, which
+from lightning_xai.audits.findings.figures import above, below, dots, listed, place, told, which
 from lightning_xai.engine.summary import Summary
 from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Shape
 

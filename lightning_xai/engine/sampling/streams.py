@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_xai.engine.ranks import Ranks
-from lightning_xai.engine.samples import Batch, Reader, Samples, priority, unsharded
+from lightning_xai.engine.sampling.ranks import Ranks
+from lightning_xai.engine.sampling.samples import Batch, Reader, Samples, priority, unsharded
 from lightning_xai.features.inputs import Inputs
 from lightning_xai.seeding import CPU, seed_globals
 

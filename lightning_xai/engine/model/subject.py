@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_xai.checks import NotApplicable
-from lightning_xai.engine import modes
-from lightning_xai.engine.frozen import KeepGraph
-from lightning_xai.engine.invoker import Invoker
-from lightning_xai.engine.reading import Reading
-from lightning_xai.engine.view import OtherPath, Survey, View
+from lightning_xai.engine.model import modes
+from lightning_xai.engine.model.frozen import KeepGraph
+from lightning_xai.engine.model.invoker import Invoker
+from lightning_xai.engine.model.reading import Reading
+from lightning_xai.engine.model.view import OtherPath, Survey, View
 from lightning_xai.explainers.layers import Layers
 from lightning_xai.features.inputs import Inputs
 

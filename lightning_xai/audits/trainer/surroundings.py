@@ -10,10 +10,10 @@ from unittest import mock
 
 from lightning_xai.engine import progress
 from lightning_xai.engine.host import Host, transfer_hooks
-from lightning_xai.engine.precision import NAMES
-from lightning_xai.engine.ranks import Ranks
-from lightning_xai.engine.samples import is_indexable
-from lightning_xai.engine.splits import check_shifts
+from lightning_xai.engine.model.precision import NAMES
+from lightning_xai.engine.sampling.ranks import Ranks
+from lightning_xai.engine.sampling.samples import is_indexable
+from lightning_xai.engine.sampling.splits import check_shifts
 from lightning_xai.shifts.kinds import Loaded, Shift
 
 SHARDING = (

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_xai.engine.calling import output_reader
-from lightning_xai.engine.reading import Reading
+from lightning_xai.engine.model.calling import output_reader
+from lightning_xai.engine.model.reading import Reading
 from lightning_xai.features.base import Features
 from lightning_xai.features.columns import Columns
 from lightning_xai.features.inputs import Inputs

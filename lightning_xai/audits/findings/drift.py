@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from lightning_xai.audits import causes
-from lightning_xai.audits.figures import above, below, dots, listed, place, told, which
-from lightning_xai.audits.views import sample_facts, sample_views
+from lightning_xai.audits.findings import causes
+from lightning_xai.audits.findings.figures import above, below, dots, listed, place, told, which
+from lightning_xai.audits.findings.views import sample_facts, sample_views
 from lightning_xai.engine.ladder import FLOOR
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.summary import Summary

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_xai import checks
-from lightning_xai.engine.classifiers import Classifier, Plain, Voting, queries
-from lightning_xai.engine.estimates import Estimate, settle
+from lightning_xai.engine.stability.classifiers import Classifier, Plain, Voting, queries
+from lightning_xai.engine.stability.estimates import Estimate, settle
 from lightning_xai.metrics import noise
 from lightning_xai.metrics.plans import Guarantee
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from lightning_xai.audits.figures import dots, told
-from lightning_xai.audits.stability_report import line
+from lightning_xai.audits.findings.figures import dots, told
+from lightning_xai.audits.findings.stability import line
 from lightning_xai.engine.summary import Summary
 from lightning_xai.metrics import intervals
 from lightning_xai.metrics.plans import Guarantee

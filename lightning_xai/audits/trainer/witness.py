@@ -10,8 +10,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from lightning_xai.engine.adapter import Adapter
-from lightning_xai.engine.calling import ways_to_call
-from lightning_xai.engine.isolation import isolated
+from lightning_xai.engine.model.calling import ways_to_call
+from lightning_xai.engine.model.isolation import isolated
 
 Sighting = tuple[str, Tensor]
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from lightning_xai.engine.reading import UNPACK_LINE
-from lightning_xai.engine.subject import Subject
+from lightning_xai.engine.model.reading import UNPACK_LINE
+from lightning_xai.engine.model.subject import Subject
 
 
 def notes(subject: Subject, labels_settled: bool) -> list[str]:

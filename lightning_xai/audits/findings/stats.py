@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from lightning_xai.audits.calibration import predicted_classes
-from lightning_xai.audits.drift_report import column_shares
-from lightning_xai.audits.figures import dots, listed, place, samples, which
+from lightning_xai.audits.findings.calibration import predicted_classes
+from lightning_xai.audits.findings.drift import column_shares
+from lightning_xai.audits.findings.figures import dots, listed, place, samples, which
 from lightning_xai.engine.ladder import FLOOR
 from lightning_xai.engine.summary import Summary
 from lightning_xai.metrics import intervals, maps

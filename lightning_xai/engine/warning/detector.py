@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_xai.engine.adapter import Adapter, Output
 from lightning_xai.engine.functions import alone
-from lightning_xai.engine.signature import Channels, Tap, views
+from lightning_xai.engine.warning.signature import Channels, Tap, views
 from lightning_xai.explainers.layouts import Layout
 from lightning_xai.explainers.taps import plain_name
 from lightning_xai.features.inputs import Inputs

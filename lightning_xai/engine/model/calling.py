@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.engine.adapter import LABEL_KEYS, Adapter
-from lightning_xai.engine.reading import ends_in_affine_layer
+from lightning_xai.engine.model.reading import ends_in_affine_layer
 from lightning_xai.features.inputs import Inputs
 
 Call = Callable[[Inputs], Any]

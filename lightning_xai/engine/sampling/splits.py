@@ -9,7 +9,7 @@ import torch
 from lightning_xai import checks
 from lightning_xai.engine.probe import Probe
 from lightning_xai.engine.run import FIRST, Run, within
-from lightning_xai.engine.samples import Batch, Samples
+from lightning_xai.engine.sampling.samples import Batch, Samples
 from lightning_xai.engine.setting import standardise
 from lightning_xai.features.pixels import UNKNOWN
 from lightning_xai.reporting.shapes import CLEAN

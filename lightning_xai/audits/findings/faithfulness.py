@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lightning_xai.audits.figures import above, below, dots, listed, place, samples, told, which
+from lightning_xai.audits.findings.figures import above, below, dots, listed, place, samples, told, which
 from lightning_xai.engine.summary import Summary
 from lightning_xai.metrics import intervals
 from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Series, Shape

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from lightning_xai.audits import monitors, surroundings
-from lightning_xai.audits.record import Record
-from lightning_xai.audits.witness import Witness
+from lightning_xai.audits.trainer import monitors, surroundings
+from lightning_xai.audits.trainer.record import Record
+from lightning_xai.audits.trainer.witness import Witness
 from lightning_xai.engine.evaluate import audit_all, check_audits
-from lightning_xai.engine.isolation import is_compiled
-from lightning_xai.engine.ranks import OtherRankFailed, Ranks
+from lightning_xai.engine.model.isolation import is_compiled
+from lightning_xai.engine.sampling.ranks import OtherRankFailed, Ranks
 from lightning_xai.reporting.report import Report
 from lightning_xai.seeding import keeping_random_state
 

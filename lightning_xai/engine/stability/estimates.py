@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from lightning_xai.engine.classifiers import Classifier, Query, queries, unknown
+from lightning_xai.engine.stability.classifiers import Classifier, Query, queries, unknown
 from lightning_xai.metrics import subsets
 from lightning_xai.metrics.plans import Guarantee
 

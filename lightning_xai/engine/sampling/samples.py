@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from lightning_xai.engine.ranks import Ranks
+from lightning_xai.engine.sampling.ranks import Ranks
 from lightning_xai.features.inputs import Inputs
 from lightning_xai.seeding import derive, seed_globals
 

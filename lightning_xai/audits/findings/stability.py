@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from lightning_xai.audits.figures import below, dots, listed, told, which
+from lightning_xai.audits.findings.figures import below, dots, listed, told, which
 from lightning_xai.engine.summary import Summary
 from lightning_xai.metrics import intervals
 from lightning_xai.reporting.shapes import CLEAN, Curve, Finding, Series, Shape

@@ -5,7 +5,7 @@ from typing import Any
 import lightning.pytorch as lightning
 import pytorch_lightning
 
-from lightning_xai.audits.session import Session
+from lightning_xai.audits.trainer.session import Session
 
 
 class AuditCallback(lightning.Callback, pytorch_lightning.Callback):  # type: ignore[misc]

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_xai.checks import NotApplicable
+from lightning_xai.engine.model.subject import Subject
 from lightning_xai.engine.probe import Probe
-from lightning_xai.engine.subject import Subject
 from lightning_xai.explainers.layouts import Layout, Order
 from lightning_xai.explainers.taps import Layer, plain_name, watching
 from lightning_xai.explainers.trace import Reader, Trace

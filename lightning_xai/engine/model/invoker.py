@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_xai.checks import NotApplicable
-from lightning_xai.engine import calling, modes
 from lightning_xai.engine.adapter import Adapter
-from lightning_xai.engine.frozen import KeepGraph, NoticeCuts
-from lightning_xai.engine.isolation import is_out_of_memory
-from lightning_xai.engine.precision import Precision
+from lightning_xai.engine.model import calling, modes
+from lightning_xai.engine.model.frozen import KeepGraph, NoticeCuts
+from lightning_xai.engine.model.isolation import is_out_of_memory
+from lightning_xai.engine.model.precision import Precision
 from lightning_xai.features.base import widen
 from lightning_xai.features.inputs import Inputs
 

@@ -1,0 +1,1 @@
+"""What each audit's numbers become: figures, examples and sentences."""

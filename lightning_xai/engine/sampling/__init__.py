@@ -1,0 +1,1 @@
+"""The user's data: which samples and splits are audited, and on which rank."""

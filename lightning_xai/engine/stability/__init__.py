@@ -1,0 +1,1 @@
+"""Stability certificates, for the audit and for `certify`."""

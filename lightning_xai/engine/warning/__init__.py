@@ -1,0 +1,1 @@
+"""The early-warning detector, for the audit and for deployment."""
