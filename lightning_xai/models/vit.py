@@ -1,5 +1,7 @@
 """A vision transformer for small images."""
 
+from typing import Any
+
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
@@ -23,6 +25,8 @@ class ViT(Classifier):
         warmup_epochs: The length of the linear warm-up, cut to a tenth of the run.
         label_smoothing: Applied in training only.
     """
+
+    net: Any
 
     def __init__(
         self,
