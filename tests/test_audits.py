@@ -70,6 +70,15 @@ def test_a_zero_map_is_left_out_and_counted(sign):
     assert table.value.notna().all()
 
 
+@pytest.mark.parametrize(("kept", "levels"), [(1.0, ["ok"]), (0.0, ["warning", "note"])])
+def test_maps_that_a_shift_wipes_out_are_not_said_to_survive(kept, levels):
+    shifts = {"same": xai.Transform(torch.neg), "scaled": xai.Transform(lambda x: kept * x)}
+    report = xai.evaluate(
+        Square(), toys.loader(toys.images(12)), [xai.AttributionDrift(["saliency"])], shifts
+    )
+    assert [finding.level for _, finding in report.findings()] == levels
+
+
 def test_with_no_valid_sample_a_stat_is_left_out():
     found = scalars(
         Square(),

@@ -108,6 +108,10 @@ def describe(summary: Summary, explainers: list[str], fraction: float) -> Iterab
 
 def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]:
     control = summary.get(CLEAN, "unpaired_iou", name)
+    counts = (summary.get(split, "degenerate", name) for split in summary.rows)
+    lost = [stat for stat in counts if stat and stat.value > 0.05 * stat.n]
+    # A map that the shift wipes out has not survived, though it is in no mean.
+    wiped = any(stat.split != CLEAN and summary.shifts[stat.split].paired for stat in lost)
     if paired := [stat for stat in summary.across("iou", name) if stat.split != FLOOR]:
         conditions = (summary.get(split, "iou", name) for split in summary.ladder)
         worst = min([*paired, *filter(None, conditions)], key=lambda stat: stat.value)
@@ -126,7 +130,7 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
                 "note",
                 f"The {name} maps of twins are no more alike than those of unrelated samples ({numbers}).",
             )
-        elif all(above(stat, 1 / 3) for stat in (*paired, worst)):
+        elif not wiped and all(above(stat, 1 / 3) for stat in (*paired, worst)):
             yield Finding(
                 "ok", f"Most of the {top} in {name} maps survive every paired shift (lowest {numbers})."
             )
@@ -145,8 +149,7 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
             f"On {listed(splits)}, {name} maps overlap with clean ones differently than clean ones do with "
             f"each other: IoU {told(furthest)}{which(furthest.split, splits)} against {told(control)}.",
         )
-    counts = (summary.get(split, "degenerate", name) for split in summary.rows)
-    if lost := [stat for stat in counts if stat and stat.value > 0.05 * stat.n]:
+    if lost:
         worst = max(lost, key=lambda stat: stat.value / stat.n)
         yield Finding(
             "warning",
