@@ -146,7 +146,13 @@ def detached_under_no_grad(model, images):
 @pytest.mark.parametrize("explainer", ["saliency", "integrated_gradients"])
 @pytest.mark.parametrize("live_share", [1, 0])
 @pytest.mark.parametrize(
-    "cut", [lambda net, x: net(x).detach(), lambda net, x: net(x).data, detached_under_no_grad]
+    "cut",
+    [
+        lambda net, x: net(x).detach(),
+        lambda net, x: net(x).data,
+        detached_under_no_grad,
+        lambda net, x: net(2 * x.detach() - x),
+    ],
 )
 def test_a_detached_branch_is_in_the_map(cut, live_share, explainer):
     def model(call):
