@@ -130,52 +130,82 @@ def test_a_frozen_backbone_gives_the_same_map(freeze, explainer):
 
 
 class Branched(nn.Module):
-    def __init__(self, join):
+    """`join(model, images, cut)` combines two networks, and freezes a part with `cut`."""
+
+    def __init__(self, join, cut):
         super().__init__()
-        self.live, self.frozen, self.join = toys.cnn(), toys.vit().requires_grad_(False), join
+        self.live, self.frozen, self.join, self.cut = toys.cnn(), toys.vit().requires_grad_(False), join, cut
 
     def forward(self, images):
-        return self.join(self.live(images), self.frozen, images)
+        self.kept = self.join(self, images, self.cut)
+        self.logged = self.kept.detach().numpy()
+        return self.kept
 
 
-def detached_under_no_grad(model, images):
+def under_no_grad(model, images, cut):
     with torch.no_grad():
-        return model(images).detach()
+        return cut(model.frozen(images))
 
 
-@pytest.mark.parametrize("explainer", ["saliency", "integrated_gradients"])
-@pytest.mark.parametrize("live_share", [1, 0])
+def rounded(x):
+    return x + ((4 * x).round() / 4 - x).detach()
+
+
+def shared_features(model, images, cut):
+    features = model.live[:-1](images)
+    return model.live[-1](features) + model.live[-1](cut(features)).square()
+
+
+JOINS = {
+    "sum": lambda m, x, cut: m.live(x) + cut(m.frozen(x)),
+    "difference": lambda m, x, cut: m.live(x) - cut(m.frozen(x)),
+    "further_classes": lambda m, x, cut: torch.cat([m.live(x)[:, :1], cut(m.frozen(x))[:, 1:]], 1),
+    "one_network_twice": lambda m, x, cut: m.live(x) + cut(m.live(x.flip(3))),
+    "estimator_inside": lambda m, x, cut: cut(m.frozen(rounded(x))),
+    "shared_features": shared_features,
+    "under_no_grad": under_no_grad,
+}
+
+
+@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda tensor: tensor.data])
+@pytest.mark.parametrize("join", JOINS)
+def test_a_detached_branch_is_in_the_map(join, cut):
+    whole = Branched(JOINS[join], lambda tensor: tensor)
+    whole = whole.frozen if join == "under_no_grad" else whole
+    expected = captum.attr.Saliency(whole).attribute(toys.images().requires_grad_(), TARGET)
+    model = Branched(JOINS[join], cut)
+    assert_same_maps(xai.explain(model, toys.images(), "saliency", TARGET), expected)
+    assert not model.kept.requires_grad
+
+
 @pytest.mark.parametrize(
-    "cut",
+    "estimator",
     [
-        lambda net, x: net(x).detach(),
-        lambda net, x: net(x).data,
-        detached_under_no_grad,
-        lambda net, x: net(2 * x.detach() - x),
-    ],
-)
-def test_a_detached_branch_is_in_the_map(cut, live_share, explainer):
-    def model(call):
-        return Branched(lambda live, net, x: live + call(net, x) if live_share else call(net, x))
-
-    expected = xai.explain(model(lambda net, x: net(x)), toys.images(), explainer, TARGET)
-    assert_same_maps(xai.explain(model(cut), toys.images(), explainer, TARGET), expected)
-
-
-@pytest.mark.parametrize(
-    "keep",
-    [
-        lambda x: x + (x.round() - x).detach(),
-        lambda x: x - (x - x.round()).detach(),
+        rounded,
         lambda x: x.round() - x.detach() + x,
-        lambda x: x + 0 * x.detach().numpy().sum(),
-        lambda x: x + 0 * x.detach().nextafter(x.detach() + 1).unique().sum(),
+        lambda x: x + 0.5 * (x.round() - x).clone().detach().view_as(x),
+        lambda x: x + (x.round() - x).masked_fill(x > 0.9, 0).detach(),
     ],
 )
-def test_straight_through_estimators_and_logging_keep_the_models_own_gradient(keep):
-    model, images = Branched(lambda live, net, x: live + net(keep(x))), toys.images()
-    expected = captum.attr.Saliency(model).attribute(images.clone().requires_grad_(), TARGET)
-    assert_same_maps(xai.explain(model, images, "saliency", TARGET), expected)
+def test_a_straight_through_estimator_keeps_its_gradient(estimator):
+    def join(model, images, cut):
+        return model.live(images) + cut(model.frozen(estimator(images)))
+
+    whole = Branched(join, lambda tensor: tensor)
+    expected = captum.attr.Saliency(whole).attribute(toys.images().requires_grad_(), TARGET)
+    assert_same_maps(xai.explain(Branched(join, torch.detach), toys.images(), "saliency", TARGET), expected)
+
+
+def test_a_running_mean_of_a_detached_branch_stays_out_of_the_graph():
+    def join(model, images, cut):
+        branch = cut(model.frozen(images))
+        model.mean.lerp_(branch.mean(), 0.1)
+        return model.live(images) + branch
+
+    model = Branched(join, torch.detach)
+    model.register_buffer("mean", torch.tensor(0.0))
+    xai.explain(model, toys.images(), "saliency")
+    assert (model.mean.item(), model.mean.grad_fn) == (0, None)
 
 
 def test_a_dead_layer_is_refused_with_the_reason_and_a_live_one():

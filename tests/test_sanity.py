@@ -101,9 +101,11 @@ def test_masking_fails_a_map_that_is_hottest_where_nothing_matters():
 
 
 def test_a_backward_pass_that_is_not_the_gradient_fails_saliency():
-    model = nn.Sequential(nn.Identity(), toys.cnn())
-    model[0].register_full_backward_hook(lambda module, into, out: (-out[0],))
-    assert "step along" in check(model, ["saliency"]).failed()["saliency"]
+    class Reversed(nn.Module):
+        def forward(self, x):
+            return 2 * x.detach() - x
+
+    assert "step along" in check(nn.Sequential(Reversed(), toys.cnn()), ["saliency"]).failed()["saliency"]
 
 
 @pytest.mark.parametrize(

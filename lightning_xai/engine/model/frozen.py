@@ -1,18 +1,36 @@
 """Gradients through the parts of a model that it freezes with `no_grad`, `inference_mode` or `detach`."""
 
 import re
+import sys
+from collections.abc import Collection
 from contextlib import nullcontext
 from itertools import chain
-from typing import Any, Literal
+from types import CodeType
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 IN_PLACE = re.compile(r".*[a-z]_|__(setitem|iadd|isub|imul)__")
-SUM = re.compile(r"_*i?(add|sub)_*")
 DETACHES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+INPUT = "input"
+# A place in the model's code.
+Site = tuple[CodeType, int]
+
+
+def _site() -> Site:
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+def _in_place(func: Any, args: Any) -> bool:
+    return bool(args and IN_PLACE.fullmatch(getattr(func, "__name__", "")))
 
 
 class NoticeCuts(TorchFunctionMode):
@@ -28,10 +46,46 @@ class NoticeCuts(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class KeepGraph(TorchFunctionMode):
-    """Keeps gradients on, and lets them through no `detach`, all, or all but straight-through estimators."""
+class FindBranches(TorchFunctionMode):
+    """Watches one call for each `detach` that lies on every path through some layer.
 
-    def __init__(self, model: nn.Module, through: Literal["none", "branches", "all"]) -> None:
+    Any other is left alone: it serves logging, or makes a gradient, as in `x + (x.round() - x).detach()`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        # For each tensor: its input and each layer call before it, with the sites that all their paths cross.
+        self._cuts = WeakIdKeyDictionary(
+            {tensor: {} for tensor in chain(model.parameters(), model.buffers())}
+        )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        sources = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        cuts: dict[object, frozenset[Site]] = {}
+        for source in sources:
+            for layer, sites in self._cuts.get(source, {INPUT: frozenset()}).items():
+                cuts[layer] = cuts.get(layer, sites) & sites
+        if func in DETACHES:
+            here = _site()
+            cuts = {layer: sites | {here} for layer, sites in cuts.items()}
+        if INPUT in cuts and any(isinstance(source, nn.Parameter) and source.ndim > 1 for source in sources):
+            cuts[object()] = cuts[INPUT]
+        from_floats = any(source.is_floating_point() for source in sources)
+        for made in tree_leaves(args[0] if _in_place(func, args) else result):
+            if isinstance(made, Tensor):
+                # No gradient passes a comparison or an argmax.
+                self._cuts[made] = {} if from_floats and not made.is_floating_point() else cuts
+        return result
+
+    def before(self, output: Tensor) -> frozenset[Site]:
+        return frozenset().union(*self._cuts.get(output, {}).values())
+
+
+class KeepGraph(TorchFunctionMode):
+    """Keeps gradients on, and lets them through the detaches at these sites. None means all."""
+
+    def __init__(self, model: nn.Module, through: Collection[Site] | None) -> None:
         super().__init__()
         self.own = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
         self.through = through
@@ -47,26 +101,10 @@ class KeepGraph(TorchFunctionMode):
         self._patch.stop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        if func is torch._C._set_grad_enabled:
+            return func(*args, **(kwargs or {}))
         # What the model does to its own weights and statistics must stay out of the graph.
-        if func is torch._C._set_grad_enabled or (
-            args and IN_PLACE.fullmatch(name) and id(args[0]) in self.own
-        ):
+        with torch.set_grad_enabled(not (_in_place(func, args) and id(args[0]) in self.own)):
+            if func in DETACHES and args[0].grad_fn and (self.through is None or _site() in self.through):
+                return args[0].view_as(args[0])
             return func(*args, **(kwargs or {}))
-        with torch.enable_grad():
-            if self.through != "none" and func in DETACHES and args[0].grad_fn is not None:
-                kept = args[0].clone()
-                kept.grad_fn.metadata["detached"] = args[0].grad_fn.name()
-                return kept
-            if self.through == "branches" and SUM.fullmatch(name):
-                args = [
-                    _unless_estimator(arg, place == 1 and "sub" in name) for place, arg in enumerate(args)
-                ]
-            return func(*args, **(kwargs or {}))
-
-
-def _unless_estimator(term: Any, subtracted: bool) -> Any:
-    """`x + (q - x).detach()` and `q + x - x.detach()` make a gradient; undoing them would cancel it."""
-    node = getattr(term, "grad_fn", None)
-    source = node and node.metadata.get("detached")
-    return term.detach() if source and (subtracted or source.startswith("Sub")) else term

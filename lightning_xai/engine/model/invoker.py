@@ -75,7 +75,7 @@ class Invoker:
                 # Which output feeds which shows in the graph, and a frozen model builds none by itself.
                 traced = self.sample.with_values(self.sample.values.detach().requires_grad_())
                 with torch.enable_grad(), suppress(RuntimeError):
-                    output = self._invoke(traced, self.precision.exact, KeepGraph(self.model, "all"))
+                    output = self._invoke(traced, self.precision.exact, KeepGraph(self.model, through=None))
             self._pick, self.doubt = calling.output_reader(output, len(self.sample), widths)
             self.sample_outputs = widen(self._pick(output)).reshape(len(self.sample), -1)
             return

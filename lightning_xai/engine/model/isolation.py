@@ -75,6 +75,7 @@ def _restoring(model: nn.Module) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
         if not nn.parameter.is_lazy(buffer)
     ]
+    attributes = [(module, dict(vars(module))) for module in model.modules()]
     was_training = model.training
     if any(training for _, training in flags):
         model.eval()
@@ -87,6 +88,11 @@ def _restoring(model: nn.Module) -> Iterator[None]:
         # That also unfreezes a frozen BatchNorm.
         for module, training in flags:
             module.training = training
+        # A model that keeps a tensor with our graph could no longer be copied, as weight averaging does.
+        for module, before in attributes:
+            for name, value in list(vars(module).items()):
+                if isinstance(value, torch.Tensor) and value.grad_fn and value is not before.get(name):
+                    vars(module)[name] = value.detach()
         for module, name, buffer, saved in buffers:
             module._buffers[name] = buffer
             # Through `.data`, which a graph that is waiting for its backward pass does not notice.

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_xai.checks import NotApplicable
 from lightning_xai.engine.model import modes
-from lightning_xai.engine.model.frozen import KeepGraph
+from lightning_xai.engine.model.frozen import FindBranches, KeepGraph, Site
 from lightning_xai.engine.model.invoker import Invoker
 from lightning_xai.engine.model.reading import Reading
 from lightning_xai.engine.model.view import OtherPath, Survey, View
@@ -69,27 +69,19 @@ class Subject(Invoker):
     @cached_property
     def _differentiable(self) -> bool:
         # With one branch cut off there would still be a gradient, but not the model's.
-        if self._cuts.no_grad:
-            self._keep(KeepGraph(self.model, "none"))
+        branches = self._detached_branches() if self._cuts.detaches else ()
+        if self._cuts.no_grad or branches:
+            self._keep_graph = KeepGraph(self.model, through=branches)
+            vars(self).pop("_probed", None)
         if self._probed[1] is None:
-            self._keep(KeepGraph(self.model, "all"))
-        elif self._cuts.detaches:
-            self._reach_detached_branches()
+            self._keep_graph = KeepGraph(self.model, through=None)
+            del self._probed
         return self._probed[1] is not None
 
-    def _keep(self, mode: KeepGraph | None) -> None:
-        self._keep_graph = mode
-        vars(self).pop("_probed", None)
-
-    def _reach_detached_branches(self) -> None:
-        """Only where that changes the gradient and nothing else: most models detach just to log."""
-        before, (outputs, gradient, _) = self._keep_graph, self._probed
-        self._keep(KeepGraph(self.model, "branches"))
-        with suppress(RuntimeError):  # The branch has no derivative.
-            seen, whole, _ = self._probed
-            if whole is not None and _close(seen, outputs, 1e-4) and not _close(whole, gradient, 1e-4):
-                return
-        self._keep(before)
+    @torch.no_grad()
+    def _detached_branches(self) -> frozenset[Site]:
+        finder = FindBranches(self.model)
+        return finder.before(self._pick(self._invoke(self.sample, self.precision.exact, finder)))
 
     def _differentiate(self, mode: TorchFunctionMode) -> tuple[Tensor, Tensor | None]:
         one = self.sample[:1]
