@@ -76,7 +76,7 @@ def run(args, model, epochs, seed):
                 raise SystemExit(f"{verb} of {run_name} did not finish. See {log}.")
 
     def tested(run_name):
-        return (args.out / run_name / "xai/test/report.html").exists()
+        return any((args.out / run_name).glob("xai/test*/report.html"))
 
     if not tested(name):
         command("fit", CONFIGS[model], name, {"ckpt_path": "last", **fit_options(args, epochs)})
@@ -107,7 +107,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--workers", type=int, default=0, help="loader processes for each run")
     args = parser.parse_args()
-    claim(args.out, {"epochs": args.epochs, "scale": args.scale})
+    claim(args.out, {"data": str(args.data.resolve()), "epochs": args.epochs, "scale": args.scale})
     seeds = dict(zip(CONFIGS, args.seeds, strict=True))
     runs = [
         (model, epochs, seed)

@@ -8,7 +8,6 @@ from functools import cache, partial
 import numpy as np
 from meter import header, row
 from scipy import stats
-from sklearn.metrics import roc_auc_score
 
 import lightning_xai as xai
 from lightning_xai.metrics import intervals
@@ -22,13 +21,14 @@ PAPER_THRESHOLD = 0.15
 
 def cell(values):
     found = intervals.mean(np.array(values, dtype=float))
-    if found is None or found.low is None:
-        return "" if found is None else f"{found.value:.3f}"
-    return f"{found.value:.3f} ± {found.high - found.value:.3f}"
+    if found is None:
+        return ""
+    spread = "" if found.low is None else f" ± {found.high - found.value:.3f}"
+    return f"{found.value:.3f}{spread}" + f" ({found.n} of {len(values)} seeds)" * (found.n < len(values))
 
 
 def difference(first, second):
-    if min(len(first), len(second)) < 2 or not np.isfinite([*first, *second]).all():
+    if min(len(first), len(second)) < 2 or not np.var(first) + np.var(second) > 0:
         return ""
     low, high = stats.ttest_ind(second, first, equal_var=False).confidence_interval()
     return f"{(low + high) / 2:+.3f} ± {(high - low) / 2:.3f}"
@@ -43,20 +43,41 @@ def mean_of(key, splits):
 def per_sample(report, explainer):
     """A row for each split and sample, with the explainer's scores and the model's own."""
     rows = report.samples[report.samples.explainer.isin([explainer, ""])]
+    rows = rows[(rows.stat != "degenerate") | (rows.audit == "drift")]
     wide = rows.pivot_table("value", ["split", "index"], "stat", observed=True)
     predicted = rows.groupby(["split", "index"], observed=True).prediction.first()
     clean = predicted["id"].reindex(predicted.index, level="index")
-    return wide.assign(held=predicted == clean)
+    was_right = wide.accuracy["id"].reindex(wide.index, level="index") == 1
+    return wide.assign(held=predicted == clean, was_right=was_right)
 
 
 def ladder_twins(report):
     return per_sample(report, "saliency").loc[list(LADDER)].dropna(subset=["iou", "accuracy"])
 
 
-def error_auroc(score, report):
-    """Over all the ladder's twins at once, as a detector that is not told the condition sees them."""
-    twins = ladder_twins(report)
-    return roc_auc_score(twins.accuracy == 0, -twins[score])
+def error_auroc(explainer, score, splits, caused, report):
+    """How well a low score marks a wrong twin, over all the splits at once.
+
+    `caused` keeps the images that were right when clean, whose errors are the shift's doing.
+    """
+    rows = per_sample(report, explainer)
+    if "iou" not in rows:
+        return np.nan
+    twins = rows.loc[list(splits)].dropna(subset="iou")
+    twins = twins[twins.was_right] if caused else twins
+    found = intervals.auroc(*(-twins[score][twins.accuracy == right].to_numpy() for right in (1, 0)))
+    return found.value if found else np.nan
+
+
+def beyond_control(explainer, report):
+    """Paired IoU from 0, for that of unrelated clean images, to 1: smooth maps overlap more anyway."""
+    control = mean_of(f"drift/{{}}/{explainer}/unpaired_iou", ["id"])(report)
+    return (mean_of(f"drift/{{}}/{explainer}/iou", CORRUPTIONS)(report) - control) / (1 - control)
+
+
+def wiped_out(explainer, report):
+    rows = per_sample(report, explainer)
+    return rows.loc[list(CORRUPTIONS)].degenerate.mean() if "degenerate" in rows else np.nan
 
 
 def under_threshold(correct, report):
@@ -69,15 +90,15 @@ def across_conditions(report):
     return stats.spearmanr(means.iou, means.accuracy)[0]
 
 
-def held_twins(report, explainer):
+def held_twins(report, explainer, score):
     """For each corruption, the twins that kept their prediction: only their maps all explain one class."""
     rows = per_sample(report, explainer)
     splits = CORRUPTIONS if "gain" in rows else ()
-    return [rows[rows.held].loc[split, ["iou", "gain"]].dropna() for split in splits]
+    return [rows.loc[split].query("held")[[score, "gain"]].dropna() for split in splits]
 
 
-def iou_with_gain(explainer, report):
-    found = [stats.spearmanr(twins.iou, twins.gain)[0] for twins in held_twins(report, explainer)]
+def with_gain(explainer, score, report):
+    found = [stats.spearmanr(twins[score], twins.gain)[0] for twins in held_twins(report, explainer, score)]
     return np.mean(found) if found else np.nan
 
 
@@ -90,7 +111,7 @@ def performance():
 
 
 def unpaired():
-    for name in EXPLAINERS[:3]:
+    for name in EXPLAINERS:
         for split in (*NOVEL, "id"):
             yield f"{name}, {split}", mean_of(f"drift/{{}}/{name}/unpaired_iou", [split])
     yield "saliency Pearson, cifar100", mean_of("drift/{}/saliency/unpaired_pearson", ["cifar100"])
@@ -100,6 +121,8 @@ def unpaired():
 def paired():
     for name in EXPLAINERS:
         yield f"{name}, three corruptions", mean_of(f"drift/{{}}/{name}/iou", CORRUPTIONS)
+        yield f"{name}, beyond the control", partial(beyond_control, name)
+        yield f"{name}, share of constant maps", partial(wiped_out, name)
     yield "saliency, contrast_3", mean_of("drift/{}/saliency/iou", ["contrast_3"])
 
 
@@ -109,9 +132,18 @@ def paired_ladder():
     yield "accuracy, 75 conditions", mean_of("calibration/{}/accuracy", LADDER)
 
 
+def aurocs(explainers, splits):
+    for caused, errors in enumerate(["any error", "new errors"]):
+        for name in explainers:
+            yield f"AUROC of {name} drift, {errors}", partial(error_auroc, name, "iou", splits, caused)
+        yield (
+            f"AUROC of low confidence, {errors}",
+            partial(error_auroc, "saliency", "confidence", splits, caused),
+        )
+
+
 def failure():
-    for name in EXPLAINERS:
-        yield f"AUROC of {name} drift", mean_of(f"drift/{{}}/{name}/error_auroc", CORRUPTIONS)
+    yield from aurocs(EXPLAINERS, CORRUPTIONS)
     for label, splits in {"corruptions": CORRUPTIONS, **{split: [split] for split in NOVEL}}.items():
         yield f"EarlyWarning catches, {label}", mean_of("warning/{}/caught", splits)
         yield f"confidence catches, {label}", mean_of("warning/{}/caught_msp", splits)
@@ -119,8 +151,7 @@ def failure():
 
 
 def failure_ladder():
-    yield "AUROC of saliency drift", partial(error_auroc, "iou")
-    yield "AUROC of low confidence", partial(error_auroc, "confidence")
+    yield from aurocs(["saliency"], LADDER)
     yield f"IoU < {PAPER_THRESHOLD}, among wrong twins", partial(under_threshold, 0)
     yield f"IoU < {PAPER_THRESHOLD}, among right twins", partial(under_threshold, 1)
     yield "rank correlation of a condition's IoU and accuracy", across_conditions
@@ -134,7 +165,14 @@ def faithfulness():
 
 def stable_and_faithful():
     for name in EXPLAINERS:
-        yield name, partial(iou_with_gain, name)
+        yield f"{name}, IoU", partial(with_gain, name, "iou")
+    for name in EXPLAINERS:
+        yield f"{name}, stability rate", partial(with_gain, name, "rate_r4")
+
+
+def sanity():
+    for name in EXPLAINERS:
+        yield name, mean_of(f"sanity/{{}}/{name}/passed", ["id"])
 
 
 def soft_stability():
@@ -146,13 +184,14 @@ def soft_stability():
 # Each table's title, the suffix of the runs that it reads, and its rows.
 TABLES = [
     ("Accuracy and ECE", "", performance),
+    ("Share of seeds that pass the sanity checks", "", sanity),
     ("Unpaired IoU", "", unpaired),
     ("Paired IoU", "", paired),
     ("Paired IoU on the ladder", "-ladder", paired_ladder),
     ("Predicting a wrong answer", "", failure),
     ("Predicting a wrong answer on the ladder", "-ladder", failure_ladder),
     ("Faithfulness gain over a random order", "", faithfulness),
-    ("Rank correlation of a twin's IoU and gain", "", stable_and_faithful),
+    ("Rank correlation with a twin's gain", "", stable_and_faithful),
     ("Soft stability, clean and corrupted", "", soft_stability),
 ]
 
