@@ -125,6 +125,15 @@ def test_one_command_starts_and_resumes_and_the_checkpoint_is_tested(bare):
     assert {path.name for path in only("runs/*").glob("xai/*")} == {"val", "val-2", "test"}
 
 
+def test_a_resumed_run_does_not_repeat_its_first_epoch(bare, monkeypatch):
+    seen = []
+    monkeypatch.setattr(xai.ConvNet, "on_train_batch_start", lambda _, batch, index: seen.append(batch[0]))
+    for epochs in (1, 2):
+        run(f"fit {bare} --run_name long --ckpt_path last --seed_everything 0 --trainer.max_epochs {epochs}")
+    assert len(seen) == 4
+    assert not torch.equal(seen[0], seen[2])
+
+
 def test_a_terminated_fit_does_not_exit_as_a_success(bare, monkeypatch):
     monkeypatch.setattr(xai.ConvNet, "on_train_batch_end", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit) as stopped:

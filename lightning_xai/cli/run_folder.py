@@ -1,8 +1,6 @@
-"""A folder for each run, and the record of its settings."""
+"""The record of a run's settings and seed."""
 
 import os
-from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +8,11 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
+from lightning_xai.reporting.folders import numbered
+from lightning_xai.seeding import seed_globals
+
 CHECKPOINTS = "checkpoints"
 SEED = "train_seed"
-
-
-def _numbered(name: str) -> Iterator[str]:
-    return (name if number == 1 else f"{name}-{number}" for number in count(1))
-
-
-def claim_folder(wanted: Path) -> Path:
-    """A new folder of this name, numbered if the name is taken. Safe among runs that start together."""
-    wanted.parent.mkdir(parents=True, exist_ok=True)
-    names = _numbered(wanted.name)
-    while True:
-        try:
-            (folder := wanted.with_name(next(names))).mkdir()
-            return folder
-        except FileExistsError:
-            continue
 
 
 class SaveSeed(Callback):
@@ -38,6 +23,13 @@ class SaveSeed(Callback):
     ) -> None:
         if seed := os.environ.get("PL_GLOBAL_SEED"):
             checkpoint[SEED] = int(seed)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Seeded as at its start, a resumed run would repeat its first epoch's order and augmentations.
+        if trainer.state.fn == "fit" and (seed := os.environ.get("PL_GLOBAL_SEED")):
+            seed_globals(seed, checkpoint["global_step"], device=trainer.strategy.root_device)
 
 
 class SaveConfig(Callback):
@@ -50,7 +42,7 @@ class SaveConfig(Callback):
         if self.saved or not trainer.is_global_zero:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
-        paths = (self.folder / f"{name}.yaml" for name in _numbered("config"))
+        paths = (self.folder / f"{name}.yaml" for name in numbered("config"))
         next(path for path in paths if not path.exists()).write_text(self.config, "utf-8")
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):

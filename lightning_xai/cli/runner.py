@@ -20,8 +20,9 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_xai
 from lightning_xai.audits.base import Audit
-from lightning_xai.cli.run_folder import CHECKPOINTS, SEED, SaveConfig, SaveSeed, claim_folder
+from lightning_xai.cli.run_folder import CHECKPOINTS, SEED, SaveConfig, SaveSeed
 from lightning_xai.engine.adapter import Adapter
+from lightning_xai.reporting.folders import claim_folder
 from lightning_xai.reporting.report import Report
 
 LOGGER = {"class_path": "lightning.pytorch.loggers.WandbLogger"}

@@ -1,13 +1,13 @@
 """A run's report as it grows from pass to pass, and where it is written."""
 
 import json
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from lightning_xai.reporting import loggers
+from lightning_xai.reporting.folders import claim_folder
 from lightning_xai.reporting.report import Report
 
 CHECKPOINT_KEY = "lightning_xai"
@@ -54,9 +54,7 @@ class Record:
     def claim(self, root: Path) -> Path:
         """A folder under `root` that holds no other run's report."""
         if self.folder is None:
-            names = (self.stage if number == 1 else f"{self.stage}-{number}" for number in count(1))
-            self.folder = next(folder for name in names if not (folder := root / "xai" / name).exists())
-            self.folder.mkdir(parents=True)
+            self.folder = claim_folder(root / "xai" / self.stage)
         return self.folder
 
     def publish(self, root: Path, to: list[Any], step: int) -> None:
