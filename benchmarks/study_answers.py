@@ -19,7 +19,13 @@ EXPLAINERS = ("saliency", "integrated_gradients", "grad_cam", "attention_rollout
 PAPER_THRESHOLD = 0.15
 
 
+def is_verdict(values):
+    return all(isinstance(value, bool) for value in values)
+
+
 def cell(values):
+    if is_verdict(values):
+        return f"{sum(values)} of {len(values)}"
     found = intervals.mean(np.array(values, dtype=float))
     if found is None:
         return ""
@@ -28,7 +34,7 @@ def cell(values):
 
 
 def difference(first, second):
-    if min(len(first), len(second)) < 2 or not np.var(first) + np.var(second) > 0:
+    if is_verdict(first) or min(len(first), len(second)) < 2 or not np.var(first) + np.var(second) > 0:
         return ""
     low, high = stats.ttest_ind(second, first, equal_var=False).confidence_interval()
     return f"{(low + high) / 2:+.3f} ± {(high - low) / 2:.3f}"
@@ -59,11 +65,12 @@ def error_auroc(explainer, score, splits, caused, report):
     """How well a low score marks a wrong twin, over all the splits at once.
 
     `caused` keeps the images that were right when clean, whose errors are the shift's doing.
+    A constant map counts as no overlap, so that every score is judged on the same twins.
     """
     rows = per_sample(report, explainer)
     if "iou" not in rows:
         return np.nan
-    twins = rows.loc[list(splits)].dropna(subset="iou")
+    twins = rows.loc[list(splits)].dropna(subset="degenerate").fillna({"iou": 0})
     twins = twins[twins.was_right] if caused else twins
     found = intervals.auroc(*(-twins[score][twins.accuracy == right].to_numpy() for right in (1, 0)))
     return found.value if found else np.nan
@@ -122,7 +129,7 @@ def paired():
     for name in EXPLAINERS:
         yield f"{name}, three corruptions", mean_of(f"drift/{{}}/{name}/iou", CORRUPTIONS)
         yield f"{name}, beyond the control", partial(beyond_control, name)
-        yield f"{name}, share of constant maps", partial(wiped_out, name)
+        yield f"{name}, share of pairs with a constant map", partial(wiped_out, name)
     yield "saliency, contrast_3", mean_of("drift/{}/saliency/iou", ["contrast_3"])
 
 
@@ -170,9 +177,14 @@ def stable_and_faithful():
         yield f"{name}, stability rate", partial(with_gain, name, "rate_r4")
 
 
+def passed(explainer, report):
+    found = report.scalars().get(f"sanity/id/{explainer}/passed")
+    return np.nan if found is None else bool(found)
+
+
 def sanity():
     for name in EXPLAINERS:
-        yield name, mean_of(f"sanity/{{}}/{name}/passed", ["id"])
+        yield name, partial(passed, name)
 
 
 def soft_stability():
@@ -184,14 +196,14 @@ def soft_stability():
 # Each table's title, the suffix of the runs that it reads, and its rows.
 TABLES = [
     ("Accuracy and ECE", "", performance),
-    ("Share of seeds that pass the sanity checks", "", sanity),
+    ("Seeds that pass the sanity checks", "", sanity),
     ("Unpaired IoU", "", unpaired),
     ("Paired IoU", "", paired),
     ("Paired IoU on the ladder", "-ladder", paired_ladder),
     ("Predicting a wrong answer", "", failure),
     ("Predicting a wrong answer on the ladder", "-ladder", failure_ladder),
     ("Faithfulness gain over a random order", "", faithfulness),
-    ("Rank correlation with a twin's gain", "", stable_and_faithful),
+    ("Rank correlation with gain, among twins that kept their prediction", "", stable_and_faithful),
     ("Soft stability, clean and corrupted", "", soft_stability),
 ]
 
