@@ -156,6 +156,17 @@ def shared_features(model, images, cut):
     return model.live[-1](features) + model.live[-1](cut(features)).square()
 
 
+def projection(images):
+    return torch.linspace(-0.1, 0.1, 3 * images[0].numel()).view(3, -1)
+
+
+def quantised(images):
+    """Each pixel becomes the nearest of three colours."""
+    pixels, colours = images.movedim(1, -1), torch.eye(3)
+    nearest = F.one_hot(torch.cdist(pixels, colours).argmin(-1), 3).type_as(pixels) @ colours
+    return images + (nearest.movedim(-1, 1) - images).detach()
+
+
 JOINS = {
     "sum": lambda m, x, cut: m.live(x) + cut(m.frozen(x)),
     "difference": lambda m, x, cut: m.live(x) - cut(m.frozen(x)),
@@ -164,6 +175,10 @@ JOINS = {
     "estimator_inside": lambda m, x, cut: cut(m.frozen(rounded(x))),
     "shared_features": shared_features,
     "under_no_grad": under_no_grad,
+    "input_cut": lambda m, x, cut: m.live(x) + m.frozen(cut(x.flip(3))),
+    "cut_twice": lambda m, x, cut: m.live(x) + cut(cut(m.frozen(x)).exp()),
+    "computed_weights": lambda m, x, cut: m.live(x) + cut(x.flatten(1) @ projection(x).T),
+    "changed_in_place": lambda m, x, cut: m.live(x) + cut(m.frozen(x)).mul_(2),
 }
 
 
@@ -172,9 +187,8 @@ JOINS = {
 def test_a_detached_branch_is_in_the_map(join, cut):
     whole = Branched(JOINS[join], lambda tensor: tensor)
     whole = whole.frozen if join == "under_no_grad" else whole
-    expected = captum.attr.Saliency(whole).attribute(toys.images().requires_grad_(), TARGET)
     model = Branched(JOINS[join], cut)
-    assert_same_maps(xai.explain(model, toys.images(), "saliency", TARGET), expected)
+    assert_map_of(model, whole)
     assert not model.kept.requires_grad
 
 
@@ -182,6 +196,8 @@ def test_a_detached_branch_is_in_the_map(join, cut):
     "estimator",
     [
         rounded,
+        quantised,
+        lambda x: x + ((x @ torch.eye(x.shape[-1])).round() @ torch.eye(x.shape[-1]) - x).detach(),
         lambda x: x.round() - x.detach() + x,
         lambda x: x + 0.5 * (x.round() - x).clone().detach().view_as(x),
         lambda x: x + (x.round() - x).masked_fill(x > 0.9, 0).detach(),
@@ -191,21 +207,55 @@ def test_a_straight_through_estimator_keeps_its_gradient(estimator):
     def join(model, images, cut):
         return model.live(images) + cut(model.frozen(estimator(images)))
 
-    whole = Branched(join, lambda tensor: tensor)
+    assert_map_of(Branched(join, torch.detach), Branched(join, lambda tensor: tensor))
+
+
+def assert_map_of(model, whole):
     expected = captum.attr.Saliency(whole).attribute(toys.images().requires_grad_(), TARGET)
-    assert_same_maps(xai.explain(Branched(join, torch.detach), toys.images(), "saliency", TARGET), expected)
+    assert_same_maps(xai.explain(model, toys.images(), "saliency", TARGET), expected)
 
 
-def test_a_running_mean_of_a_detached_branch_stays_out_of_the_graph():
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize(
+    "cut", [torch.tensor, lambda x: x.clone().detach_(), lambda x: x.detach().requires_grad_(False)]
+)
+def test_other_ways_to_detach_a_branch(cut):
+    assert_map_of(Branched(JOINS["sum"], cut), Branched(JOINS["sum"], lambda tensor: tensor))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("join", ["sum", "under_no_grad"])
+def test_a_frozen_torchscript_branch_is_in_the_map(join):
+    model, whole = Branched(JOINS[join], torch.detach), Branched(JOINS["sum"], lambda tensor: tensor)
+    model.frozen, whole.frozen = torch.jit.trace(toys.cnn(), toys.images()), toys.cnn()
+    assert_map_of(model, whole if join == "sum" else whole.frozen)
+
+
+def test_one_helper_may_detach_for_an_estimator_and_for_a_branch():
+    def stop(tensor):
+        return tensor.detach()
+
+    def join(model, x, cut):
+        return model.live(x + stop(x.round() - x)) + cut(model.frozen(x))
+
+    assert_map_of(Branched(join, stop), Branched(join, lambda tensor: tensor))
+
+
+def test_what_a_model_keeps_of_a_detached_branch_stays_out_of_the_graph():
     def join(model, images, cut):
         branch = cut(model.frozen(images))
-        model.mean.lerp_(branch.mean(), 0.1)
-        return model.live(images) + branch
+        model.means[0].lerp_(branch.mean(), 0.1)
+        model.total += branch.numpy().sum() + branch.sum()
+        model.seen.append(branch)
+        return model.live(images) + branch - 0 * model.means[0]
 
     model = Branched(join, torch.detach)
-    model.register_buffer("mean", torch.tensor(0.0))
-    xai.explain(model, toys.images(), "saliency")
-    assert (model.mean.item(), model.mean.grad_fn) == (0, None)
+    model.register_buffer("means", torch.zeros(2))
+    model.total, model.seen = torch.tensor(0.0), [waiting := torch.ones(1, requires_grad=True) * 2]
+    assert_map_of(model, Branched(JOINS["sum"], lambda tensor: tensor))
+    assert model.means.tolist() == [0, 0]
+    assert model.seen[0] is waiting
+    assert not any(tensor.requires_grad for tensor in (model.means, model.total, *model.seen[1:]))
 
 
 def test_a_dead_layer_is_refused_with_the_reason_and_a_live_one():

@@ -12,25 +12,30 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
 
 IN_PLACE = re.compile(r".*[a-z]_|__(setitem|iadd|isub|imul)__")
-DETACHES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
-INPUT = "input"
-# A place in the model's code.
-Site = tuple[CodeType, int]
+DETACHES = (Tensor.detach, torch.detach, Tensor.detach_, torch.tensor, Tensor.data.__get__)  # type: ignore[attr-defined]
+# A place in the model's code, with its callers: one helper may detach for several purposes.
+Site = tuple[tuple[CodeType, int], ...]
 
 
-def _site() -> Site:
+def site() -> Site:
+    frames = []
     frame: Any = sys._getframe(1)
-    while frame.f_code.co_name == "__torch_function__":
+    while frame and (module := frame.f_globals.get("__name__", "")) != f"{__package__}.invoker":
+        # Torch's frames and ours change with the hooks and modes that are active.
+        if not module.startswith(("torch.", "lightning_xai.engine.")):
+            frames.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
-    return frame.f_code, frame.f_lasti
+    return tuple(frames)
 
 
-def _in_place(func: Any, args: Any) -> bool:
-    return bool(args and IN_PLACE.fullmatch(getattr(func, "__name__", "")))
+def _detaches(func: Any, args: Any) -> bool:
+    return func in DETACHES and bool(args) and isinstance(args[0], Tensor)
+
+
+def _switches_off(func: Any, args: Any) -> bool:
+    return func is torch._C._set_grad_enabled and not args[0]
 
 
 class NoticeCuts(TorchFunctionMode):
@@ -40,46 +45,9 @@ class NoticeCuts(TorchFunctionMode):
     detaches = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        switches_off = func is torch._C._set_grad_enabled and not args[0]
-        self.no_grad |= switches_off or torch.is_inference_mode_enabled()
-        self.detaches |= func in DETACHES
+        self.no_grad |= _switches_off(func, args) or torch.is_inference_mode_enabled()
+        self.detaches |= _detaches(func, args)
         return func(*args, **(kwargs or {}))
-
-
-class FindBranches(TorchFunctionMode):
-    """Watches one call for each `detach` that lies on every path through some layer.
-
-    Any other is left alone: it serves logging, or makes a gradient, as in `x + (x.round() - x).detach()`.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        # For each tensor: its input and each layer call before it, with the sites that all their paths cross.
-        self._cuts = WeakIdKeyDictionary(
-            {tensor: {} for tensor in chain(model.parameters(), model.buffers())}
-        )
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        sources = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        cuts: dict[object, frozenset[Site]] = {}
-        for source in sources:
-            for layer, sites in self._cuts.get(source, {INPUT: frozenset()}).items():
-                cuts[layer] = cuts.get(layer, sites) & sites
-        if func in DETACHES:
-            here = _site()
-            cuts = {layer: sites | {here} for layer, sites in cuts.items()}
-        if INPUT in cuts and any(isinstance(source, nn.Parameter) and source.ndim > 1 for source in sources):
-            cuts[object()] = cuts[INPUT]
-        from_floats = any(source.is_floating_point() for source in sources)
-        for made in tree_leaves(args[0] if _in_place(func, args) else result):
-            if isinstance(made, Tensor):
-                # No gradient passes a comparison or an argmax.
-                self._cuts[made] = {} if from_floats and not made.is_floating_point() else cuts
-        return result
-
-    def before(self, output: Tensor) -> frozenset[Site]:
-        return frozenset().union(*self._cuts.get(output, {}).values())
 
 
 class KeepGraph(TorchFunctionMode):
@@ -87,7 +55,8 @@ class KeepGraph(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, through: Collection[Site] | None) -> None:
         super().__init__()
-        self.own = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
+        # The tensors are held, so that no other takes one of their ids.
+        self.own = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
         self.through = through
         # Inference mode cannot be overruled for a single operation, so it is never entered.
         self._patch = mock.patch.object(torch._C, "_InferenceMode", lambda mode: nullcontext())
@@ -100,11 +69,27 @@ class KeepGraph(TorchFunctionMode):
         super().__exit__(*error)
         self._patch.stop()
 
+    def _changes_own(self, func: Any, args: Any) -> bool:
+        if not (args and isinstance(args[0], Tensor) and IN_PLACE.fullmatch(getattr(func, "__name__", ""))):
+            return False
+        return id(args[0]) in self.own or id(args[0]._base) in self.own
+
+    def attached(self, func: Any, tensor: Tensor) -> Tensor:
+        """What stands in for the result of a detach."""
+        return tensor if func is Tensor.detach_ else tensor.view_as(tensor)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is torch._C._set_grad_enabled:
-            return func(*args, **(kwargs or {}))
+            return None
+        if _detaches(func, args) and args[0].grad_fn and (self.through is None or site() in self.through):
+            tensor = args[0].to(func(*args, **kwargs), copy=True) if func is torch.tensor else args[0]
+            return self.attached(func, tensor)
+        # The model takes these tensors to have no graph.
+        if func in (Tensor.numpy, Tensor.__array__):
+            return func(args[0].detach(), *args[1:], **kwargs)
+        if func is Tensor.requires_grad_ and args[0].grad_fn:
+            return args[0]
         # What the model does to its own weights and statistics must stay out of the graph.
-        with torch.set_grad_enabled(not (_in_place(func, args) and id(args[0]) in self.own)):
-            if func in DETACHES and args[0].grad_fn and (self.through is None or _site() in self.through):
-                return args[0].view_as(args[0])
-            return func(*args, **(kwargs or {}))
+        with torch.set_grad_enabled(not self._changes_own(func, args)):
+            return func(*args, **kwargs)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_xai.checks import NotApplicable
 from lightning_xai.engine.model import modes
-from lightning_xai.engine.model.frozen import FindBranches, KeepGraph, Site
+from lightning_xai.engine.model.frozen import KeepGraph, Site
 from lightning_xai.engine.model.invoker import Invoker
 from lightning_xai.engine.model.reading import Reading
 from lightning_xai.engine.model.view import OtherPath, Survey, View
@@ -78,10 +78,18 @@ class Subject(Invoker):
             del self._probed
         return self._probed[1] is not None
 
-    @torch.no_grad()
+    @torch.enable_grad()
     def _detached_branches(self) -> frozenset[Site]:
+        # Few models detach, and networkx is slow to import.
+        from lightning_xai.engine.model.branches import FindBranches
+
+        try:
+            leaf = self.leaf(self.sample).detach().requires_grad_()
+        except NotApplicable:
+            return frozenset()
         finder = FindBranches(self.model)
-        return finder.before(self._pick(self._invoke(self.sample, self.precision.exact, finder)))
+        outputs = self._outputs(self.with_leaf(self.sample, leaf), self.precision.exact, finder)
+        return finder.between(leaf, outputs)
 
     def _differentiate(self, mode: TorchFunctionMode) -> tuple[Tensor, Tensor | None]:
         one = self.sample[:1]
