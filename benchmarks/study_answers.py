@@ -34,6 +34,7 @@ def cell(values):
 
 
 def difference(first, second):
+    first, second = ([value for value in values if not np.isnan(value)] for values in (first, second))
     if is_verdict(first) or min(len(first), len(second)) < 2 or not np.var(first) + np.var(second) > 0:
         return ""
     low, high = stats.ttest_ind(second, first, equal_var=False).confidence_interval()
