@@ -14,7 +14,12 @@ from lightning_xai.engine.model.frozen import KeepGraph, Site, site
 
 # By the names of their nodes. TorchScript joins many operations into one DifferentiableGraph.
 LAYER = re.compile(r"(mm|mv|dist|linear)backward|conv|rnn|attention|differentiablegraph", re.IGNORECASE)
-NO_GRADIENT = re.compile(r"(Round|Floor|Ceil|Trunc|Sign|Sgn)Backward")
+# The digit marks torch's own nodes: a user's Function named Round may well pass a gradient.
+NO_GRADIENT = re.compile(r"(Round|Floor|Ceil|Trunc|Sign|Sgn)Backward\d")
+
+
+def _inputs(node: Node) -> list[Node]:
+    return [earlier for earlier, _ in node.next_functions if earlier is not None]
 
 
 class FindBranches(KeepGraph):
@@ -30,13 +35,20 @@ class FindBranches(KeepGraph):
         self._sites[marked.grad_fn] = site()
         return marked
 
+    def _is_estimator(self, node: Node, term: Node) -> bool:
+        """Whether `node` is `a + (b - a).detach()`, with `term` the detach."""
+        if term not in self._sites or not node.name().startswith("AddBackward"):
+            return False
+        inner = _inputs(term)[0]
+        return inner.name().startswith("SubBackward") and inner.next_functions[-1][0] in _inputs(node)
+
     def _graph(self, last: Node) -> nx.DiGraph:
         """The way that gradients flow. A step costs 1 if it crosses a detach."""
         graph, waiting = nx.DiGraph(), [last]
         while waiting:
             node = waiting.pop()
-            for earlier, _ in () if NO_GRADIENT.match(node.name()) else node.next_functions:
-                if earlier is not None:
+            for earlier in [] if NO_GRADIENT.match(node.name()) else _inputs(node):
+                if not self._is_estimator(node, earlier):
                     waiting += [] if earlier in graph else [earlier]
                     graph.add_edge(node, earlier, weight=int(node in self._sites))
         return graph

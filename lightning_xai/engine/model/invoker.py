@@ -1,7 +1,7 @@
 """One call of the model: in the form that it takes, at a precision, on tokens or on their embeddings."""
 
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -53,7 +53,7 @@ class Invoker:
         finite = sample.values.reshape(len(sample), -1).isfinite().all(1)
         self.sample = (sample[finite] if finite.any() else sample)[: min(4, self.chunk_size)]
         self._casts: dict[torch.dtype, modes.Swap] = {}
-        self._mends: list[TorchFunctionMode] = []
+        self._mends: list[AbstractContextManager[Any]] = []
         self._thawed = False
         self._cuts = NoticeCuts()
         self._keep_graph: KeepGraph | None = None

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
+from lightning_xai.engine.model.graphs import dropping_graphs
 from lightning_xai.seeding import keeping_random_state
 
 
@@ -27,6 +28,7 @@ def isolated(model: nn.Module, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(_restoring(model))
+        stack.enter_context(dropping_graphs(model))
         # Hooks added after compilation would never fire. Asking for the stance imports the compiler.
         if is_compiled(model):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -66,22 +68,6 @@ def _is_compiled(module: nn.Module) -> bool:
     return marked or hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
 
 
-def _kept_graphs(model: nn.Module) -> list[tuple[Any, Any, torch.Tensor]]:
-    """The tensors with a graph in the model's attributes, lists and dicts, each with its holder and key."""
-    holders = [
-        holder
-        for module in model.modules()
-        for holder in (vars(module), *vars(module).values())
-        if isinstance(holder, list | dict) and holder
-    ]
-    return [
-        (holder, key, value)
-        for holder in holders
-        for key, value in (enumerate(holder) if isinstance(holder, list) else holder.items())
-        if isinstance(value, torch.Tensor) and value.grad_fn
-    ]
-
-
 @contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
     flags = [(module, module.training) for module in model.modules()]
@@ -91,7 +77,6 @@ def _restoring(model: nn.Module) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
         if not nn.parameter.is_lazy(buffer)
     ]
-    with_graph = {id(tensor): tensor for _, _, tensor in _kept_graphs(model)}
     was_training = model.training
     if any(training for _, training in flags):
         model.eval()
@@ -104,10 +89,6 @@ def _restoring(model: nn.Module) -> Iterator[None]:
         # That also unfreezes a frozen BatchNorm.
         for module, training in flags:
             module.training = training
-        # A model that keeps a tensor with our graph could no longer be copied, as weight averaging does.
-        for holder, key, tensor in _kept_graphs(model):
-            if id(tensor) not in with_graph:
-                holder[key] = tensor.detach()
         for module, name, buffer, saved in buffers:
             module._buffers[name] = buffer
             # Through `.data`, which a graph that is waiting for its backward pass does not notice.

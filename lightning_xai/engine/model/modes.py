@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -40,3 +41,8 @@ def cast(source: torch.dtype, target: torch.dtype) -> Swap:
 def thaw() -> Swap:
     """Lets autograd use tensors made under inference mode: lazy weights, or what a step has cached."""
     return Swap(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
+
+
+def save_copies() -> saved_tensors_hooks:
+    """Lets autograd pass frozen code that overwrites what the backward pass needs, as in `f /= f.norm()`."""
+    return saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor)

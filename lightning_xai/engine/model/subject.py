@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_xai.checks import NotApplicable
 from lightning_xai.engine.model import modes
 from lightning_xai.engine.model.frozen import KeepGraph, Site
+from lightning_xai.engine.model.graphs import dropping_graphs
 from lightning_xai.engine.model.invoker import Invoker
 from lightning_xai.engine.model.reading import Reading
 from lightning_xai.engine.model.view import OtherPath, Survey, View
@@ -88,8 +89,9 @@ class Subject(Invoker):
         except NotApplicable:
             return frozenset()
         finder = FindBranches(self.model)
-        outputs = self._outputs(self.with_leaf(self.sample, leaf), self.precision.exact, finder)
-        return finder.between(leaf, outputs)
+        with dropping_graphs(self.model):
+            outputs = self._outputs(self.with_leaf(self.sample, leaf), self.precision.exact, finder)
+            return finder.between(leaf, outputs)
 
     def _differentiate(self, mode: TorchFunctionMode) -> tuple[Tensor, Tensor | None]:
         one = self.sample[:1]
@@ -110,8 +112,13 @@ class Subject(Invoker):
 
     @cached_property
     def _probed(self) -> tuple[Tensor, Tensor | None, Survey]:
-        survey = Survey()
-        return *self._differentiate(survey), survey
+        try:
+            return *self._differentiate(survey := Survey()), survey
+        except RuntimeError as error:
+            if "modified by an inplace operation" not in str(error):
+                raise
+        self._mends.append(modes.save_copies())
+        return *self._differentiate(survey := Survey()), survey
 
     @property
     def kinked(self) -> bool:
