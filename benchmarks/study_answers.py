@@ -160,6 +160,7 @@ def failure():
 
 def failure_ladder():
     yield from aurocs(["saliency"], LADDER)
+    yield "AUROC of saliency drift within one condition", mean_of("drift/{}/saliency/error_auroc", LADDER)
     yield f"IoU < {PAPER_THRESHOLD}, among wrong twins", partial(under_threshold, 0)
     yield f"IoU < {PAPER_THRESHOLD}, among right twins", partial(under_threshold, 1)
     yield "rank correlation of a condition's IoU and accuracy", across_conditions
