@@ -88,6 +88,11 @@ def wiped_out(explainer, report):
     return rows.loc[list(CORRUPTIONS)].degenerate.mean() if "degenerate" in rows else np.nan
 
 
+def lost_gain(explainer, report):
+    key = f"faithfulness/{{}}/{explainer}/gain"
+    return mean_of(key, ["id"])(report) - mean_of(key, CORRUPTIONS)(report)
+
+
 def under_threshold(correct, report):
     twins = ladder_twins(report)
     return (twins.iou[twins.accuracy == correct] < PAPER_THRESHOLD).mean()
@@ -170,6 +175,7 @@ def faithfulness():
     for name in EXPLAINERS:
         for label, splits in (("clean", ["id"]), ("corrupted", CORRUPTIONS)):
             yield f"{name}, {label}", mean_of(f"faithfulness/{{}}/{name}/gain", splits)
+        yield f"{name}, lost", partial(lost_gain, name)
 
 
 def stable_and_faithful():
