@@ -136,6 +136,7 @@ def paired():
         yield f"{name}, three corruptions", mean_of(f"drift/{{}}/{name}/iou", CORRUPTIONS)
         yield f"{name}, beyond the control", partial(beyond_control, name)
         yield f"{name}, share of pairs with a constant map", partial(wiped_out, name)
+    yield "saliency Spearman, three corruptions", mean_of("drift/{}/saliency/spearman", CORRUPTIONS)
     yield "saliency, contrast_3", mean_of("drift/{}/saliency/iou", ["contrast_3"])
 
 
