@@ -16,7 +16,8 @@ import torchvision
 import transformers
 
 import lightning_xai as xai
-from lightning_xai.engine.functions import alone
+from lightning_xai.engine.batch import probe_of
+from lightning_xai.explainers.layer_search import layers_of
 
 
 @dataclass
@@ -170,10 +171,10 @@ def known_map(model, images, target, case):
 
 
 def choice(model, images):
-    with alone(model, images, classifies=True) as setting:
-        setting.subject.need_gradients()
+    with probe_of(model, images) as probe:
+        probe.subject.need_gradients()
         start = time.process_time()
-        layer = setting.subject.layers.last()
+        layer = layers_of(probe.subject).last()
         return layer, time.process_time() - start
 
 

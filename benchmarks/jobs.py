@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_xai as xai
 from lightning_xai.audits.base import ExplainerAudit
-from lightning_xai.engine.sampling.samples import priority
+from lightning_xai.engine.samples import priority
 
 RADII = (1, 2, 4, 8)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-import toys
 
 import lightning_xai as xai
+from tests.support import toys
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from support import released_jobs
 
 import lightning_xai as xai
 from lightning_xai.cli import main
+from tests.support import released_jobs
 
 STORED = Path(__file__).parent / "stored/0.1.0"
 READINGS = json.loads((STORED / "readings.json").read_text("utf-8"))

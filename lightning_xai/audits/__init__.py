@@ -1,1 +1,1 @@
-"""The callbacks: what is measured, a file each."""
+"""The audits: a module or a package for each, with its findings and its own maths."""

@@ -1,10 +1,10 @@
 from typing import Any
 
-from lightning_xai.audits.base import Audit
 from lightning_xai.audits.calibration import Calibration
-from lightning_xai.audits.drift import AttributionDrift
-from lightning_xai.audits.fidelity import SurrogateFidelity
-from lightning_xai.audits.stability import SoftStability
+from lightning_xai.audits.drift.audit import AttributionDrift
+from lightning_xai.audits.fidelity.audit import SurrogateFidelity
+from lightning_xai.audits.stability.audit import SoftStability
+from lightning_xai.trainer.callback import Audit
 
 
 def default_callbacks(**common: Any) -> list[Audit]:

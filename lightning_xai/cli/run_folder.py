@@ -8,8 +8,8 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
+from lightning_xai.core.seeding import seed_globals
 from lightning_xai.reporting.folders import numbered
-from lightning_xai.seeding import seed_globals
 
 CHECKPOINTS = "checkpoints"
 SEED = "train_seed"

@@ -6,7 +6,6 @@ import shutil
 import signal
 import time
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,34 +18,14 @@ from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_xai
-from lightning_xai.audits.base import Audit
 from lightning_xai.cli.run_folder import CHECKPOINTS, SEED, SaveConfig, SaveSeed
-from lightning_xai.engine.adapter import Adapter
+from lightning_xai.core.private import cpu_has_bf16, subcommand_parser
+from lightning_xai.engine.settings import Settings
 from lightning_xai.reporting.folders import claim_folder
 from lightning_xai.reporting.report import Report
+from lightning_xai.trainer.callback import Audit
 
 LOGGER = {"class_path": "lightning.pytorch.loggers.WandbLogger"}
-
-
-@dataclass
-class AuditSettings:
-    """Settings for every audit that does not give its own.
-
-    Args:
-        max_samples: The most samples to take from each split.
-        every_n_epochs: How often to audit during `fit`.
-        seed: Chooses the samples and all random draws.
-        chunk_size: The most inputs in one model call.
-        precision: One of Lightning's names. By default the Trainer's.
-        adapter: How to call a model and read its output, where that is not evident.
-    """
-
-    max_samples: int | None = None
-    every_n_epochs: int | None = None
-    seed: int | None = None
-    chunk_size: int | None = None
-    precision: str | None = None
-    adapter: Adapter | None = None
 
 
 class Runner(LightningCLI):
@@ -92,7 +71,7 @@ class Runner(LightningCLI):
         return {name: skip for name, skip in LightningCLI.subcommands().items() if name != "predict"}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_class_arguments(AuditSettings, "audit")
+        parser.add_class_arguments(Settings, "audit", skip={"shifts", "data", "name", "report_dir"})
         parser.add_argument("--run_name", type=str | None, help="The run's folder in the root folder.")
         for flag, text in {
             "--mixed_precision": "Use bf16-mixed where the hardware has it, unless trainer.precision is set.",
@@ -103,7 +82,7 @@ class Runner(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         for command in ("validate", "test"):
             # Lightning would list hundreds of keys above the summary.
-            self._parser(command).set_defaults(verbose=False)
+            subcommand_parser(self, command).set_defaults(verbose=False)
         self.config = parser.parse_args(args)
         own = self.config[self.config.subcommand]
         self._asked = own.model.get("init_args", {}).clone() if "init_args" in own.model else {}
@@ -147,7 +126,7 @@ class Runner(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         own, built = self.config[self.subcommand], self.config_init[self.subcommand]
-        config = self._parser(self.subcommand).dump(own, skip_none=False)
+        config = subcommand_parser(self, self.subcommand).dump(own, skip_none=False)
         # Only the first rank writes, and Lightning sends its checkpoint folder to the others.
         if not self._continues and rank_zero_only.rank == 0:  # type: ignore[attr-defined]
             self.folder = self._claimed = claim_folder(self.folder)
@@ -160,7 +139,7 @@ class Runner(LightningCLI):
             saver.dirpath = saver.dirpath or os.path.realpath(self.folder / CHECKPOINTS)
         self.audits = [callback for callback in trainer.callbacks if isinstance(callback, Audit)]
         for audit in self.audits:
-            audit.adopt(**vars(built.audit), report_dir=self.folder)
+            audit.adopt(**vars(built.audit) | {"report_dir": self.folder})
         if self.subcommand != "fit" and not self.audits:
             built.verbose = True
         if self.subcommand != "fit" and not own.ckpt_path and getattr(self.model, "untrained", False):
@@ -205,7 +184,7 @@ class Runner(LightningCLI):
         """The newest report and its page."""
         if not self.audits:
             return None, None
-        report, root = self.audits[0].report, self.audits[0].report_dir or self.folder
+        report, root = self.audits[0].report, Path(self.audits[0].report_dir or self.folder)
         page = max(root.glob("xai/*/report.html"), key=os.path.getmtime, default=None)
         if report is None and page:  # Spawned ranks, and a run that was finished already, leave it on disk.
             report = Report.load(page.parent)
@@ -243,4 +222,4 @@ def has_bf16(accelerator: object) -> bool:
     if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     on_cpu = accelerator == "cpu" or (accelerator == "auto" and not torch.backends.mps.is_available())
-    return on_cpu and torch.cpu._is_avx512_bf16_supported()
+    return on_cpu and cpu_has_bf16()

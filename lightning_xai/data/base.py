@@ -8,7 +8,8 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_warn, suggested_max_num_workers
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_xai.shifts.kinds import Corruption, Shift, corruption_ladder
+from lightning_xai.core.shift import Shift
+from lightning_xai.shifts.pixel import Corruption, corruption_ladder
 
 MAX_WORKERS = 12
 

@@ -7,10 +7,11 @@ from typing import Literal
 from lightning.pytorch.utilities import rank_zero_warn
 from torchvision import transforms as T
 
+from lightning_xai.core.shift import Shift
 from lightning_xai.data.base import ShiftDataModule, corruption_shifts, split_rows
 from lightning_xai.data.images import Images
 from lightning_xai.data.sources import SIDE, CorruptedSource, Source, open_source
-from lightning_xai.shifts.kinds import Novel, Paired, Shift
+from lightning_xai.shifts.loaded import Novel, Paired
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 SIZES = {"train": 50_000, "test": 10_000}

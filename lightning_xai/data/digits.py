@@ -6,8 +6,9 @@ import torch
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
+from lightning_xai.core.shift import Shift
 from lightning_xai.data.base import ShiftDataModule, corruption_shifts, split_rows
-from lightning_xai.shifts.kinds import Novel, Shift
+from lightning_xai.shifts.loaded import Novel
 
 SIDE = 32  # The size that the corruptions' constants were chosen for.
 KNOWN = 7

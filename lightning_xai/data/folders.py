@@ -10,11 +10,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, create_transform
 from torch import nn
 
+from lightning_xai.core.shift import Shift
 from lightning_xai.data.base import ShiftDataModule, corruption_shifts
 from lightning_xai.data.class_names import match_outputs
 from lightning_xai.data.image_files import File, find_images, opened, read_image
 from lightning_xai.data.images import Images
-from lightning_xai.shifts.kinds import Novel, Paired, Shift, Unpaired
+from lightning_xai.shifts.loaded import Novel, Paired, Unpaired
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= {"val": "val", "valid": "val", "validation": "val"}

@@ -10,9 +10,10 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import TensorDataset
 
+from lightning_xai.core.shift import Shift
 from lightning_xai.data.base import ShiftDataModule, split_rows
 from lightning_xai.data.csv_file import read_table
-from lightning_xai.shifts.kinds import Shift, Unpaired
+from lightning_xai.shifts.loaded import Unpaired
 
 MAX_CATEGORIES = 100
 

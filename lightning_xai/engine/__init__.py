@@ -1,1 +1,1 @@
-"""The one pass: choose samples, call the model, probe, gather."""
+"""The pass: choosing samples, sharing them among ranks, and showing them to the audits."""

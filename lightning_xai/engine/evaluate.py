@@ -2,67 +2,30 @@
 
 import sys
 import time
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from functools import cache
 from importlib import metadata
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 from torch import nn
 
-from lightning_xai.engine.adapter import Adapter
-from lightning_xai.engine.host import Host, transfer_hooks
-from lightning_xai.engine.model.isolation import isolated
-from lightning_xai.engine.model.subject import device_of, weights_of
-from lightning_xai.engine.passes import Job, Pass
-from lightning_xai.engine.progress import hidden, plain
-from lightning_xai.engine.run import Run
-from lightning_xai.engine.sampling.splits import check_shifts
+from lightning_xai.core.model.isolation import isolated
+from lightning_xai.core.private import uncompiled
+from lightning_xai.core.shift import Shift
+from lightning_xai.detect.adapter import Adapter
+from lightning_xai.engine.audit import BaseAudit
+from lightning_xai.engine.passes import Pass
+from lightning_xai.engine.runtime import Runtime
+from lightning_xai.engine.source import ProbeSource
 from lightning_xai.reporting.report import Report
-from lightning_xai.seeding import CPU
-from lightning_xai.shifts.kinds import Shift, check_loader
-
-if TYPE_CHECKING:
-    from lightning_xai.audits.base import Audit
 
 
-def evaluate(
-    model: nn.Module,
-    data: Iterable[Any],
-    audits: "Sequence[Audit]",
-    shifts: Mapping[str, Any] | None = None,
-    adapter: Adapter | None = None,
-    *,
-    progress: bool = True,
-) -> Report:
-    """Audit any module, with no Trainer, on the device where its weights are.
-
-    Args:
-        data: The clean loader.
-        audits: What to measure. An audit's own `data`, `shifts` and `adapter` beat those given here.
-        shifts: Named shifts. By default, for images, a few corruptions.
-        progress: Whether a long pass shows a bar.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` must be an `nn.Module`, not {type(model).__name__}.")
-    audits = check_audits(audits)
-    device = device_of(model, CPU)
-    host = Host(device, transfer_hooks(model, None, device, []), progress=plain if progress else hidden)
-    named = None if shifts is None else check_shifts(shifts)
-    report = audit_all(model, check_loader("`data`", data), audits, named, adapter, host)
-    for audit in audits:
-        audit.report = report
-    for note in report.notes:
-        warnings.warn(note, stacklevel=2)
-    return report
-
-
-def check_audits(audits: Any) -> "list[Audit]":
+def check_audits(audits: Any) -> list[Any]:
     audits = list(audits) if isinstance(audits, Iterable) else [audits]
-    if not audits or not all(hasattr(audit, "observe") and not isinstance(audit, type) for audit in audits):
-        raise TypeError("`audits` must be a list of audits, such as `[AttributionDrift(), Calibration()]`.")
+    if not audits or not all(isinstance(audit, BaseAudit) for audit in audits):
+        raise TypeError("`audits` must be a list of audits, such as `default_callbacks()`.")
     names = [audit.name for audit in audits]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ValueError(
@@ -73,45 +36,54 @@ def check_audits(audits: Any) -> "list[Audit]":
 
 def audit_all(
     model: nn.Module,
-    data: Iterable[Any] | None,
-    audits: "Sequence[Audit]",
+    data: Any,
+    audits: Sequence[BaseAudit],
     shifts: Mapping[str, Shift] | None,
     adapter: Adapter | None,
-    host: Host,
+    runtime: Runtime,
     rehearsal: bool = False,
 ) -> Report:
     """A rehearsal checks every setting on a few samples, and its report holds only the notes."""
     report, frames, start = Report(), [], time.perf_counter()
+    # Audits share a pass when they have the same loader, adapter, seed and precision.
+    groups: dict[tuple[int, Adapter, int, Any], list[BaseAudit]] = {}
+    for audit in audits:
+        same = (audit.adapter or adapter or Adapter(), audit.seed or 0, audit.precision or runtime.precision)
+        groups.setdefault((id(data if audit.data is None else audit.data), *same), []).append(audit)
 
     def work() -> None:
-        host.ranks.share_buffers(model)
-        for key, jobs in _groups(data, audits, shifts, adapter, host).items():
-            loader = data if jobs[0].audit.data is None else jobs[0].audit.data
-            assert loader is not None
-            run = Run(
+        runtime.ranks.share_buffers(model)
+        for (_, stated, seed, precision), group in groups.items():
+            counts = [
+                min(a.max_samples or a.default_samples, runtime.most_samples or sys.maxsize) for a in group
+            ]
+            source = ProbeSource(
                 model,
-                loader,
-                key.adapter,
-                host,
-                seed=key.seed,
-                precision=key.precision,
-                chunk_size=min((job.audit.chunk_size for job in jobs if job.audit.chunk_size), default=None),
-                count=max(job.count for job in jobs),
+                data if group[0].data is None else group[0].data,
+                stated,
+                runtime,
+                seed=seed,
+                precision=precision,
+                chunk_size=min((audit.chunk_size for audit in group if audit.chunk_size), default=None),
+                count=max(counts),
                 rehearsal=rehearsal,
             )
-            one = Pass(run, jobs)
+            one = Pass(source)
+            for audit, count in zip(group, counts, strict=True):
+                one.admit(audit, shifts if audit.shifts is None else audit.shifts, count)
+            one.open()
             if rehearsal:
                 one.rehearse()
             else:
                 sections, samples = one.complete()
                 report.sections += sections
                 frames.extend(samples)
-                report.about = report.about or _about(run)
-            report.notes += [note for note in run.notes if note not in report.notes]
-            run.release()
+                report.about = report.about or _about(source)
+            report.notes += [note for note in source.notes if note not in report.notes]
+            source.release()
 
-    with isolated(model, host.device):
-        host.ranks.together(work)
+    with isolated(model, runtime.device):
+        runtime.ranks.together(work)
     order = [audit.name for audit in audits]
     report.sections.sort(key=lambda section: order.index(section.name))
     report.about["seconds"] = time.perf_counter() - start
@@ -120,57 +92,27 @@ def audit_all(
     return report
 
 
-class _Shared(NamedTuple):
-    """What audits must have in common to share a pass."""
-
-    loader_id: int
-    adapter: Adapter
-    seed: int
-    precision: str | None
-
-
-def _groups(
-    data: Iterable[Any] | None,
-    audits: "Sequence[Audit]",
-    shifts: Mapping[str, Shift] | None,
-    adapter: Adapter | None,
-    host: Host,
-) -> dict[_Shared, list[Job]]:
-    groups: dict[_Shared, list[Job]] = {}
-    for audit in audits:
-        count = min(audit.max_samples or audit.default_samples, host.most_samples or sys.maxsize)
-        key = _Shared(
-            loader_id=id(data if audit.data is None else audit.data),
-            adapter=audit.adapter or adapter or Adapter(),
-            seed=audit.seed or 0,
-            precision=audit.precision or host.precision,
-        )
-        groups.setdefault(key, []).append(Job(audit, shifts if audit.shifts is None else audit.shifts, count))
-    return groups
-
-
 @cache
 def _versions() -> dict[str, str]:
     packages = ("lightning-xai", "torch", "lightning", "torchvision", "timm", "captum", "numpy")
     return {name: metadata.version(name) for name in packages}
 
 
-def _about(run: Run) -> dict[str, Any]:
-    model = getattr(run.model, "_orig_mod", run.model)
-    plain = str | int | float | bool | None
+def _about(source: ProbeSource) -> dict[str, Any]:
+    model, subject = uncompiled(source.model), source.subject
     return {
         "model": type(model).__name__,
-        "parameters": sum(parameter.numel() for parameter in weights_of(model)),
+        "parameters": sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p)),
         "hyperparameters": {
             str(name): value
             for name, value in dict(getattr(model, "hparams", {})).items()
-            if isinstance(value, plain) and not str(name).startswith("_")
+            if isinstance(value, str | int | float | None) and not str(name).startswith("_")
         },
-        "task": "classification" if run.subject.reading.classifies else "regression",
-        "input": run.features.kind,
-        "classes": run.classes,
-        "device": run.host.device.type,
+        "task": subject.task.name,
+        "input": subject.modality.name,
+        "classes": subject.task.class_names,
+        "device": source.runtime.device.type,
         "versions": dict(_versions()),
         "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        **run.host.about,
+        **source.runtime.about,
     }

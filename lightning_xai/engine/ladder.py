@@ -1,13 +1,13 @@
 """Many corruptions at several severities become grids and a few means, not thousands of keys."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from statistics import fmean
 
-from lightning_xai.metrics.differences import any_p
-from lightning_xai.reporting.shapes import Grid, Shape, Stat
-from lightning_xai.shifts.kinds import NoiseFloor, Shift
+from lightning_xai.core.shapes import Grid, Shape, Stat
+from lightning_xai.core.shift import Shift
+from lightning_xai.shifts.pixel import NoiseFloor
 
 MIN_CONDITIONS = 25
 FLOOR = "severity_0"
@@ -19,12 +19,16 @@ def rungs(shifts: Mapping[str, Shift]) -> dict[str, tuple[str, int]]:
     return found if len(found) >= MIN_CONDITIONS else {}
 
 
-def with_floor(shifts: Mapping[str, Shift], can_corrupt: bool) -> dict[str, Shift]:
-    return {FLOOR: NoiseFloor(), **shifts} if rungs(shifts) and can_corrupt else dict(shifts)
+def with_floor(shifts: Mapping[str, Shift], can_corrupt: bool) -> Mapping[str, Shift]:
+    return {FLOOR: NoiseFloor(), **shifts} if rungs(shifts) and can_corrupt else shifts
 
 
 def summarise(
-    stats: list[Stat], ladder: Mapping[str, tuple[str, int]], title: str, headline: Mapping[str, str]
+    stats: list[Stat],
+    ladder: Mapping[str, tuple[str, int]],
+    title: str,
+    headline: Mapping[str, str],
+    combine: Mapping[str, Callable[[list[float]], float]],
 ) -> Iterator[Shape]:
     by_measure: defaultdict[tuple[str, str], dict[tuple[str, int], Stat]] = defaultdict(dict)
     for stat in stats:
@@ -37,7 +41,7 @@ def summarise(
     for (explainer, measure), cells in by_measure.items():
         for level in levels:
             if column := [stat for (_, at), stat in cells.items() if at == level]:
-                yield _mean(f"severity_{level}", column)
+                yield _mean(f"severity_{level}", column, combine.get(measure, fmean))
         floor = [floors[explainer, measure]] if (explainer, measure) in floors else []
         yield Grid(
             key=f"ladder_{measure}",
@@ -53,7 +57,7 @@ def summarise(
         )
 
 
-def _mean(split: str, stats: list[Stat]) -> Stat:
+def _mean(split: str, stats: list[Stat], combine: Callable[[list[float]], float]) -> Stat:
     """The conditions share their images, so the intervals are averaged: that holds at any correlation."""
 
     def bound(values: Iterable[float | None]) -> float | None:
@@ -61,8 +65,5 @@ def _mean(split: str, stats: list[Stat]) -> Stat:
         return fmean(known) if len(known) == len(stats) else None
 
     low, high = bound(stat.low for stat in stats), bound(stat.high for stat in stats)
-    value, n = fmean(stat.value for stat in stats), min(stat.n for stat in stats)
-    if stats[0].stat == "p_value":
-        # A mean of p-values is not one. This asks whether any of the conditions differs.
-        value = any_p([stat.value for stat in stats])
+    value, n = combine([stat.value for stat in stats]), min(stat.n for stat in stats)
     return Stat(split, stats[0].explainer, stats[0].stat, value, low, high, n)

@@ -1,130 +1,159 @@
 """One pass over the data that serves several audits."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import pandas as pd
 
-from lightning_xai.checks import NotApplicable
+from lightning_xai.core.checks import NotApplicable
+from lightning_xai.core.probe import Probe
+from lightning_xai.core.shapes import CLEAN, Section, Stat
+from lightning_xai.core.shift import Shift
+from lightning_xai.core.trace import shares_pass
 from lightning_xai.engine import ladder
-from lightning_xai.engine.probe import Probe
+from lightning_xai.engine.audit import BaseAudit
+from lightning_xai.engine.examples import Examples, merged
 from lightning_xai.engine.rows import Rows, joined, long_form, to_rows
-from lightning_xai.engine.run import Run, within
-from lightning_xai.engine.sampling.splits import Split, default_shifts, probes
-from lightning_xai.engine.summary import section
-from lightning_xai.explainers.trace import shares_pass
-from lightning_xai.reporting.shapes import CLEAN, Section
-from lightning_xai.shifts.kinds import Shift
-
-if TYPE_CHECKING:
-    from lightning_xai.audits.base import Audit
+from lightning_xai.engine.run import Run
+from lightning_xai.engine.source import ProbeSource
+from lightning_xai.engine.splits import Split, probes
+from lightning_xai.engine.summary import Summary
+from lightning_xai.shifts.pixel import Corruption
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
-    """An audit with the shifts and the sample count that it has in this pass."""
+    """An audit in a pass, with what it has observed on this rank."""
 
-    audit: "Audit"
-    shifts: Mapping[str, Shift] | None
-    count: int
+    audit: BaseAudit
+    run: Run
+    examples: Examples
+    rows: defaultdict[str, list[Rows]] = field(default_factory=lambda: defaultdict(list))
 
 
 class Pass:
-    def __init__(self, run: Run, jobs: Sequence[Job]) -> None:
-        self.run = run
-        self.counts: dict[Audit, int] = {}
-        self.shifts: dict[Audit, dict[str, Shift]] = {}
-        self.splits: list[Split] = []
-        for job in jobs:
-            self._admit(job)
-        if not self.counts:
-            raise NotApplicable(" ".join(run.notes))
-        for split in self.splits:
-            split.open(run, max(self._limits(split).values()))
+    def __init__(self, source: ProbeSource) -> None:
+        self.source = source
+        # How many samples each job takes of each split. The clean split is under None.
+        self.limits: dict[Split | None, dict[Job, int]] = {None: {}}
 
-    def _admit(self, job: Job) -> None:
-        audit, run = job.audit, self.run
+    def admit(self, audit: BaseAudit, shifts: Mapping[str, Shift] | None, count: int) -> None:
+        source, modality = self.source, self.source.subject.modality
+        if shifts is None:
+            defaults = modality.default_shifts(source.note)
+            shifts = {
+                name: Corruption(one) if isinstance(one, str) else one for name, one in defaults.items()
+            }
+        run = Run(source, count, ladder.with_floor(shifts, modality.normalisation is not None))
         try:
             audit.prepare(run)
         except NotApplicable as error:
             if not audit.optional:
                 raise
-            run.note(f"{type(audit).__name__} was left out. {error}")
+            source.note(f"{type(audit).__name__} was left out. {error}")
             return
-        shifts = default_shifts(run) if job.shifts is None else job.shifts
-        shifts = ladder.with_floor(shifts, bool(ladder.rungs(shifts)) and run.known_normalisation is not None)
-        self.counts[audit] = job.count
-        self.shifts[audit] = {
-            name: shift for name, shift in shifts.items() if audit.observes(run, name, shift)
-        }
-        run.readers += [(reader, job.count) for reader in audit.active if shares_pass(reader)]
+        source.shared += [(explainer, count) for explainer in audit.active if shares_pass(explainer)]
         # One example of each corruption is enough.
-        run.gallery.quota |= {name: int(level == 3) for name, (_, level) in ladder.rungs(shifts).items()}
-        for name, shift in self.shifts[audit].items():
-            split = next((s for s in self.splits if s.name == name and s.shift == shift), None)
-            if split is None:
-                self.splits.append(split := Split(name, shift))
-            split.audits.append(audit)
+        job = Job(
+            audit, run, Examples({name: int(at == 3) for name, (_, at) in ladder.rungs(shifts).items()})
+        )
+        self.limits[None][job] = count
+        for name, shift in run.shifts.items():
+            split = next(
+                (s for s in self.limits if s and (s.name, s.shift) == (name, shift)), Split(name, shift)
+            )
+            self.limits.setdefault(split, {})[job] = run.twins if shift.paired else count
 
-    def _limits(self, split: Split | None) -> dict["Audit", int]:
-        """The audits that observe a split, or the clean one, and how many of its samples each takes."""
-        if split is None:
-            return self.counts
-        counts = {audit: self.counts[audit] for audit in split.audits}
-        return {a: a.twin_count(self.run, n) for a, n in counts.items()} if split.shift.paired else counts
+    def open(self) -> None:
+        if not self.limits[None]:
+            raise NotApplicable(" ".join(self.source.notes))
+        for split in filter(None, self.limits):
+            split.open(self.source, max(self.limits[split].values()))
 
     def rehearse(self) -> None:
-        """Try every audit on two samples, so that what cannot work fails before any training."""
-        probe = self.run.make_probe(self.run.first).head(2)
-        for audit in self.counts:
-            audit.rehearse(probe)
+        """Try every audit on a sample or two, so that what cannot work fails before any training."""
+        probe = self.source.make_probe(self.source.first).head(2)
+        for job in self.limits[None]:
+            # Once its explainers work, the rest of such an audit is slow and does not fail.
+            for explainer in job.audit.active:
+                probe.head(1).attribution(explainer)
+            if not job.audit.active:
+                job.audit.observe(probe)
 
     def complete(self) -> tuple[list[Section], list[pd.DataFrame]]:
-        run = self.run
-        for audit, count in self.counts.items():
-            audit.fit(run, count)
-        gathered = run.host.ranks.gather((self._observe(), dict(run.gallery.kept)))
-        sections, frames = {}, {}
+        jobs = list(self.limits[None])
+        for job in jobs:
+            job.audit.fit(job.run)
+        self._observe()
+        ranks = self.source.runtime.ranks.gather([(job.rows, job.examples) for job in jobs])
+        sections, frames, shown = [], {}, list[Any]()
         # A figure that several audits can draw goes to the first, so to the one with most samples.
-        for audit, count in sorted(self.counts.items(), key=lambda item: -item[1]):
-            names = [CLEAN, *self.shifts[audit]]
-            rows = {
-                name: joined(parts.get((audit.name, name), []) for parts, _ in gathered) for name in names
-            }
-            examples = run.gallery.merged(audit.name, [kept for _, kept in gathered])
-            sections[audit] = section(audit, run, rows, self.shifts[audit], count, examples)
-            frames[audit] = long_form(audit.name, rows)
-        return [sections[a] for a in self.counts], [frame for a in self.counts for frame in frames[a]]
+        for job, *parts in sorted(zip(jobs, *ranks, strict=True), key=lambda entry: -entry[0].run.count):
+            rows = {name: joined(own[name] for own, _ in parts) for name in (CLEAN, *job.run.shifts)}
+            sections.append(section := _section(job.audit, Summary(job.run, rows, shown)))
+            section.examples[:0] = merged(examples for _, examples in parts)
+            frames[job] = long_form(job.audit.name, rows)
+        return sections, [frame for job in jobs for frame in frames[job]]
 
-    def _observe(self) -> dict[tuple[str, str], list[Rows]]:
-        run, count = self.run, max(self.counts.values())
-        parts: defaultdict[tuple[str, str], list[Rows]] = defaultdict(list)
-        work = self._work()
-        with run.host.progress() as advance:
-            for split, probe in probes(run, self.splits, count):
-                limits = self._limits(split)
-                due = {a: within(probe, limit) for a, limit in limits.items() if probe.position[0] < limit}
-                self._trace(due)
-                for audit, part in due.items():
-                    parts[audit.name, probe.split].append(to_rows(part, audit.observe(part)))
-                    advance(len(part) / limits[audit] / work)
-        return dict(parts)
+    def _observe(self) -> None:
+        source = self.source
+        # Each audit of each split counts alike in the bar, since those with few samples are the slow ones.
+        work = sum(
+            sum(map(len, source.positions((split and split.samples) or source.clean, limit))) / limit
+            for split, limits in self.limits.items()
+            for limit in limits.values()
+        )
+        with source.runtime.progress() as advance:
+            for split, probe in probes(
+                source, list(filter(None, self.limits)), max(self.limits[None].values())
+            ):
+                limits = self.limits[split]
+                due = {job: probe.within(limit) for job, limit in limits.items() if probe.position[0] < limit}
+                _trace(due)
+                for job, part in due.items():
+                    job.rows[probe.split].append(to_rows(part, job.audit.observe(part)))
+                    job.examples.collect(part)
+                    advance(len(part) / limits[job] / work)
 
-    @staticmethod
-    def _trace(due: Mapping["Audit", Probe]) -> None:
-        """Gradients first, the widest first: their forward pass gives the outputs for nothing."""
-        for audit, probe in sorted(due.items(), key=lambda item: (not item[0].follows_twin, -len(item[1]))):
-            for explainer in audit.active:
-                if shares_pass(explainer):
-                    probe.attribution(explainer, audit.target(probe))
 
-    def _work(self) -> float:
-        """Each audit of each split counts alike, since those with few samples are the slow ones."""
-        total = 0.0
-        for split in (None, *self.splits):
-            for limit in self._limits(split).values():
-                mine = self.run.positions((split and split.samples) or self.run.clean, limit)
-                total += sum(map(len, mine)) / limit
-        return total
+def _trace(due: Mapping[Job, Probe]) -> None:
+    """Take the gradients first, for the most samples first: their forward pass also gives the outputs."""
+    for job, probe in sorted(due.items(), key=lambda item: (not item[0].audit.follows_twin, -len(item[1]))):
+        for explainer in filter(shares_pass, job.audit.active):
+            probe.attribution(explainer, probe.clean_target if job.audit.follows_twin else None)
+
+
+def _section(audit: BaseAudit, summary: Summary) -> Section:
+    run, shapes = summary.run, list(audit.summarise(summary))
+    stats = [shape for shape in shapes if isinstance(shape, Stat) and math.isfinite(shape.value)]
+    headline = dict(audit.headline or {stat.stat: "" for stat in stats})
+    settings = {
+        **audit.settings(),
+        "max_samples": run.count,
+        "seed": run.seed,
+        "precision": run.subject.precision.name,
+        "shifts": {name: _describe(shift) for name, shift in run.shifts.items()},
+    }
+    section = Section(audit.name, audit.title or type(audit).__name__, audit.guide, headline, settings)
+    laddered = ladder.summarise(stats, summary.ladder, section.title, headline, audit.over_ladder)
+    for shape in [
+        *laddered,
+        *(shape for shape in shapes if not isinstance(shape, Stat)),
+        *summary.non_finite(),
+    ]:
+        section.add(shape)
+    summary.stats = {(stat.split, stat.explainer, stat.stat): stat for stat in section.stats}
+    for shape in audit.describe(summary):
+        section.add(shape)
+    return section
+
+
+def _describe(shift: Shift) -> str:
+    """The same text in every run: a default `repr` holds an address."""
+    fn = getattr(shift, "fn", None)
+    if fn is not None:
+        return f"Transform({getattr(fn, '__name__', type(fn).__name__)})"
+    return type(shift).__name__ if " at 0x" in repr(shift) else repr(shift)

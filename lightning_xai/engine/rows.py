@@ -1,6 +1,6 @@
 """Per-sample scores, which are all that a pass keeps."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 
 import numpy as np
@@ -8,8 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_xai.engine.probe import Probe
-from lightning_xai.features.base import widen
+from lightning_xai.core.inputs import widen
+from lightning_xai.core.probe import Probe
+from lightning_xai.core.shapes import Stat
+from lightning_xai.metrics import intervals
+from lightning_xai.metrics.intervals import Estimate, Range
 from lightning_xai.reporting.report import SAMPLE_COLUMNS
 
 # Columns are `stat` or `explainer/stat`. Those that start with "_" are working data: they may have any shape
@@ -19,14 +22,10 @@ Rows = dict[str, np.ndarray]
 
 
 def to_rows(probe: Probe, scores: Mapping[str, Tensor]) -> Rows:
-    classifies = probe.subject.reading.classifies
-    labels = torch.full((len(probe),), torch.nan)
-    if probe.labels is not None:
-        labels = torch.where(probe.labels >= 0, probe.labels, torch.nan) if classifies else probe.labels[:, 0]
     columns = {
         "_finite": probe.finite,
-        "_prediction": probe.predictions if classifies else probe.outputs[:, 0],
-        "_label": labels,
+        "_prediction": probe.predictions,
+        "_label": probe.truth,
         "_correct": probe.correct,
     }
     for name, score in scores.items():
@@ -61,6 +60,26 @@ def joined(ranks: Iterable[list[Rows]]) -> Rows:
         )[order]
         for name, shape in shapes.items()
     }
+
+
+def stat(split: str, column: str, estimate: Estimate | None) -> Iterator[Stat]:
+    """The stat under `stat` or `explainer/stat`; nothing where no sample was valid."""
+    if estimate is not None:
+        explainer, _, name = column.rpartition("/")
+        yield Stat(split, explainer, name, *estimate)
+
+
+def means(split: str, rows: Rows, range_of: Callable[[str], Range | None] | None = None) -> Iterator[Stat]:
+    """The mean of each score. With `range_of`, only of those with a range, and `degenerate` as a count."""
+    for column in public(rows):
+        name, values = column.rpartition("/")[2], rows[column]
+        if range_of is None:
+            binary = np.isin(values[np.isfinite(values)], (0, 1)).all()
+            yield from stat(split, column, intervals.share(values) if binary else intervals.mean(values))
+        elif name == "degenerate":
+            yield from stat(split, column, Estimate(float((values != 0).sum()), None, None, len(values)))
+        elif limits := range_of(name):
+            yield from stat(split, column, intervals.mean(values, *limits))
 
 
 def long_form(audit: str, splits: Mapping[str, Rows]) -> list[pd.DataFrame]:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_xai.features.base import widen
+from lightning_xai.core.inputs import widen
 
 SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 FUSED_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")

@@ -2,15 +2,19 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import captum.attr
 import torch
-from captum.attr._utils.lrp_rules import EpsilonRule
 from torch import Tensor, nn
 
-from lightning_xai.checks import NotApplicable
-from lightning_xai.explainers.base import Explainer, snake_case
+from lightning_xai.core.checks import NotApplicable
+from lightning_xai.core.explainer import Explainer, snake_case
+from lightning_xai.core.layers import Layer, check_size, find_module
+from lightning_xai.core.private import lrp_epsilon_rule
+from lightning_xai.core.probe import Probe
+from lightning_xai.core.seeding import keeping_random_state, random_state, seed_globals
+from lightning_xai.core.subject import Subject
 from lightning_xai.explainers.captum_classes import (
     BASELINE_SETS,
     RELU_RULES,
@@ -18,15 +22,9 @@ from lightning_xai.explainers.captum_classes import (
     attribution_class,
     check_arguments,
 )
-from lightning_xai.explainers.captum_model import Shown, Tap, unmarked
-from lightning_xai.explainers.taps import Layer, find_module
-from lightning_xai.features.patches import resize
-from lightning_xai.seeding import keeping_random_state, random_state, seed_globals
-
-if TYPE_CHECKING:
-    from lightning_xai.engine.model.subject import Subject
-    from lightning_xai.engine.probe import Probe
-    from lightning_xai.engine.setting import Setting
+from lightning_xai.explainers.captum_model import CaptumModel, LayerProxy, unmarked
+from lightning_xai.explainers.layer_search import layers_of
+from lightning_xai.metrics.maps import resize
 
 WRAPPED = "attribution_method"
 # `ShapleyValues` tries every order of the features.
@@ -82,43 +80,45 @@ class Captum(Explainer):
     def spatial(self) -> bool:  # type: ignore[override]
         return self._is(captum.attr.LayerAttribution)
 
-    def check(self, setting: "Setting") -> None:
-        subject, name = setting.subject, self._core.method.__name__
+    def check(self, probe: Probe) -> None:
+        subject, name = probe.subject, self._core.method.__name__
         if self._is(captum.attr.GradientAttribution):
             subject.need_gradients()
         if self._is(*RELU_RULES) and not any(isinstance(m, nn.ReLU) for m in subject.model.modules()):
             raise NotApplicable(f"{name} changes `nn.ReLU` modules, and this model has none. Use `saliency`.")
         self._layer(subject)
 
-    def _layer(self, subject: "Subject") -> Layer | nn.Module | None:
+    def _layer(self, subject: Subject) -> Layer | nn.Module | None:
         """A grid where the map is made of one, and otherwise the module itself."""
         layer, name = self._core.init.get("layer"), self._core.method.__name__
         if "layer" not in arguments(self._core.method):
             return None
         if not isinstance(layer, str | nn.Module | None):
             raise TypeError(f"`layer` must be one submodule or its name, not {type(layer).__name__}.")
+        # A layer with an output for each position of a sequence needs no grid, except for Grad-CAM.
+        sequence = subject.modality.present(subject.sample) is not None
         if not self._is(captum.attr.NeuronAttribution) and (
-            not subject.sample.is_text or self._is(captum.attr.LayerGradCam, captum.attr.GuidedGradCam)
+            not sequence or self._is(captum.attr.LayerGradCam, captum.attr.GuidedGradCam)
         ):
-            return subject.layers.chosen(layer)
+            return layers_of(subject).chosen(layer)
         if layer is None:
             raise ValueError(f'{name} needs a layer here: add `init={{"layer": "its name"}}`.')
         return find_module(subject.model, layer)
 
-    def attribute(self, probe: "Probe", target: Tensor) -> Tensor:
+    def attribute(self, probe: Probe, target: Tensor) -> Tensor:
         subject, inputs, layer = probe.subject, probe.inputs, self._layer(probe.subject)
         grid = layer if isinstance(layer, Layer) else None
         if grid and grid.layout.tokens:
-            subject.layers.check_size(inputs)
-        embedded = inputs.is_text and self._is(captum.attr.GradientAttribution) and not self.spatial
+            check_size(inputs.values, probe.modality.grid)
+        at_leaf = self._is(captum.attr.GradientAttribution) and not self.spatial
         hooked = layer is not None or "model" in arguments(self._core.method)
-        shown = Shown(subject, inputs, grid, embedded, hooked)
-        # Given several samples, `LayerFeatureAblation` does not repeat their targets along with them.
+        shown = CaptumModel(probe, target, grid, at_leaf, hooked)
+        # Given several samples, `LayerFeatureAblation` mixes up which copy belongs to which.
         batches = not self._is(captum.attr.LayerFeatureAblation)
-        values = subject.leaf(inputs) if embedded else inputs.values
+        values = subject.leaf(inputs) if at_leaf else inputs.values
         parts, done, step = [], 0, 1
         with keeping_random_state(subject.device), subject.without_tf32(), warnings.catch_warnings():
-            # Both are about matters that are seen to here.
+            # The hooks are removed below, and the batch size is set on purpose.
             warnings.filterwarnings("ignore", "Setting (forward, )?backward hooks|Internal batch size")
             while done < len(probe):
                 rows = torch.arange(done, min(done + step, len(probe)), device=values.device)
@@ -126,8 +126,8 @@ class Captum(Explainer):
                 seed_globals(probe.seed, "captum", int(probe.index[done]), device=subject.device)
                 before = random_state(subject.device)
                 with unmarked(subject.model):
-                    method = self._built(shown, shown.tap if grid else layer)
-                    parts.append(method.attribute(**self._given(probe, values, target, rows)).detach())
+                    method = self._built(shown, shown.proxy if grid else layer)
+                    parts.append(method.attribute(**self._given(probe, values, rows)).detach())
                 # The first sample shows whether the method is random, and how far it multiplies a batch.
                 if batches and not done and random_state(subject.device) == before:
                     step = max(1, subject.chunk_size // shown.widest)
@@ -135,23 +135,23 @@ class Captum(Explainer):
         maps = torch.cat(parts)
         if self.spatial and grid:
             return resize(maps.sum(1, keepdim=True), values.shape[2:])
-        return inputs.arrange(maps)
+        return probe.modality.arrange(maps)
 
-    def _built(self, shown: Shown, layer: Any) -> Any:
+    def _built(self, shown: CaptumModel, layer: Any) -> Any:
         if self._core is not self:
             return self.method(**self.init | {WRAPPED: self._core._built(shown, layer)})
-        if isinstance(layer, Tap) and self._is(captum.attr.LRP):
-            layer.rule = EpsilonRule()
+        if isinstance(layer, LayerProxy) and self._is(captum.attr.LRP):
+            layer.rule = lrp_epsilon_rule()
         return self.method(shown, **self.init | ({} if layer is None else {"layer": layer}))
 
-    def _given(self, probe: "Probe", values: Tensor, target: Tensor, rows: Tensor) -> dict[str, Any]:
+    def _given(self, probe: Probe, values: Tensor, rows: Tensor) -> dict[str, Any]:
         """The arguments of `attribute` for some of the samples."""
-        inputs, takes = probe.inputs[rows], arguments(self._core.method.attribute)
-        native = inputs.restore(values[rows]).requires_grad_(
+        takes = arguments(self._core.method.attribute)
+        native = probe.modality.restore(values[rows]).requires_grad_(
             values.is_floating_point() and self._is(captum.attr.GradientAttribution)
         )
         supplied: dict[str, Any] = {
-            "target": target[rows],
+            "target": 0,
             "additional_forward_args": (rows,),
             "internal_batch_size": probe.subject.chunk_size,
             "perturbations_per_eval": max(1, probe.subject.chunk_size // len(rows)),
@@ -171,20 +171,16 @@ class Captum(Explainer):
                 )
         return given
 
-    def _baselines(self, probe: "Probe", values: Tensor, rows: Tensor, given: Any) -> Any:
+    def _baselines(self, probe: Probe, values: Tensor, rows: Tensor, given: Any) -> Any:
         """By default those of Integrated Gradients. Except in a set, special tokens stay as they are."""
-        inputs, several = probe.inputs[rows], self._is(*BASELINE_SETS)
+        modality, several = probe.modality, self._is(*BASELINE_SETS)
         if callable(given):
             return given
         if given is None:
-            start = inputs.restore(probe.features.baseline(values))
+            start = modality.restore(modality.baseline(values))
         else:
-            start = torch.as_tensor(given).to(values)
-            start = (
-                start
-                if start.ndim == inputs.restore(values).ndim
-                else start.expand_as(inputs.restore(values))
-            )
+            start, native = torch.as_tensor(given).to(values), modality.restore(values)
+            start = start if start.ndim == native.ndim else start.expand_as(native)
         if several or self.call.get("draw_baseline_from_distrib"):
             # `DeepLiftShap` refuses a set of one.
             return start if isinstance(given, Tensor) and len(start) > 1 else start[[0, 0]]
@@ -193,19 +189,16 @@ class Captum(Explainer):
                 f"`baselines` must be a number or shaped like one input, not {tuple(start.shape)}: one "
                 "baseline serves every sample."
             )
-        if not inputs.is_text:
-            return start
-        valid = probe.features.valid(inputs)
-        return torch.where(valid[..., None] if values.ndim == 3 else valid, start, values)
+        return modality.only_features(probe.inputs[rows], start, values)
 
 
-def _patch_numbers(probe: "Probe", word: str) -> Tensor:
+def _patch_numbers(probe: Probe, word: str) -> Tensor:
     one = probe.inputs[:1]
-    if word != "patches" or not one.is_image:
+    if word != "patches" or not probe.modality.grid:
         raise ValueError(f'`feature_mask` must be a tensor or, on images, "patches", not {word!r}.')
-    ones = probe.features.valid(one).float()
-    numbers = probe.features.spread(ones.cumsum(1) - 1, one) / probe.features.spread(ones, one)
-    return one.restore(numbers.round().long().expand_as(one.values))
+    ones = probe.modality.valid(one).float()
+    numbers = probe.modality.spread(ones.cumsum(1) - 1, one) / probe.modality.spread(ones, one)
+    return probe.modality.restore(numbers.round().long().expand_as(one.values))
 
 
 def _tuples(value: Any) -> Any:

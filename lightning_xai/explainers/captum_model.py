@@ -2,82 +2,72 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.explainers.taps import Layer, watching
-from lightning_xai.features.inputs import Inputs
-
-if TYPE_CHECKING:
-    from lightning_xai.engine.model.subject import Subject
+from lightning_xai.core.layers import Layer, watching
+from lightning_xai.core.private import hook_tables
+from lightning_xai.core.probe import Probe
 
 
-class Tap(nn.Module):
+class LayerProxy(nn.Module):
     """Stands for a layer. Captum hooks it, and so sees one call's output, as (B, C, rows, columns)."""
 
     def forward(self, grid: Tensor) -> Tensor:
         return grid.clone()
 
 
-class Shown(nn.Module):
-    """Maps a batch to the scores that explanations explain. The user's modules are its descendants.
+class CaptumModel(nn.Module):
+    """Maps a batch to each sample's score for its target. The user's modules are its descendants.
 
     Args:
-        embedded: Whether Captum is given a text's embeddings, rather than its token ids.
+        at_leaf: Whether Captum is given the tensor that gradients are taken at, rather than the inputs.
         hooked: Whether Captum hooks modules. It then expects one call of each, so batches cannot be split.
     """
 
     def __init__(
-        self, subject: "Subject", inputs: Inputs, layer: Layer | None, embedded: bool, hooked: bool
+        self, probe: Probe, target: Tensor, layer: Layer | None, at_leaf: bool, hooked: bool
     ) -> None:
         super().__init__()
-        self.model, self.tap = subject.model, None if layer is None else Tap()
-        self.subject, self.inputs, self.layer = subject, inputs, layer
-        self.embedded, self.hooked = embedded, hooked
+        self.model, self.proxy = probe.subject.model, None if layer is None else LayerProxy()
+        self.probe, self.target, self.layer, self.at_leaf, self.hooked = probe, target, layer, at_leaf, hooked
         self.widest = 1
 
     def forward(self, values: Tensor, rows: Tensor) -> Tensor:
         """Captum repeats `rows` as it repeats samples, which keeps each with its attention mask."""
-        subject, inputs = self.subject, self.inputs[rows]
-        values = inputs.arrange(values)
-        inputs = subject.with_leaf(inputs, values) if self.embedded else inputs.with_values(values)
+        subject, modality, inputs = self.probe.subject, self.probe.modality, self.probe.inputs[rows]
+        values = modality.arrange(values)
+        inputs = modality.with_leaf(inputs, values) if self.at_leaf else inputs.with_values(values)
         self.widest = max(self.widest, len(inputs))
         if self.hooked and len(inputs) > subject.chunk_size:
             raise ValueError(
                 f"This Captum method needs {len(inputs)} inputs in one model call, and `chunk_size` is "
                 f"{subject.chunk_size}. Raise `chunk_size`, or ask for fewer samples or baselines."
             )
-        with watching([self.layer.module] if self.layer else [], self._through_tap):
+        with watching([self.layer.module] if self.layer else [], self._through_proxy):
             outputs = [
                 subject.call(inputs[part], exact=True, plain=True) for part in subject.chunks(len(rows))
             ]
-        return subject.reading.scores(torch.cat(outputs))
+        return subject.task.score(torch.cat(outputs), self.target[rows])[:, None]
 
-    def _through_tap(self, module: nn.Module, call: int, output: Tensor) -> Tensor | None:
-        if self.layer is None or self.tap is None or call != self.layer.call:
+    def _through_proxy(self, module: nn.Module, call: int, output: Tensor) -> Tensor | None:
+        if self.layer is None or self.proxy is None or call != self.layer.call:
             return None
         result = output.clone()
-        self.layer.grid(result).copy_(self.tap(self.layer.grid(output).contiguous()))
+        self.layer.grid(result).copy_(self.proxy(self.layer.grid(output).contiguous()))
         return result
 
 
 @contextmanager
 def unmarked(model: nn.Module) -> Iterator[None]:
     """Captum sets and deletes attributes, swaps weights, and leaves its hooks behind when it fails."""
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    hooks = [
-        (table, dict(table))
-        for _, saved in attributes
-        for name, table in saved.items()
-        if "_hooks" in name and isinstance(table, dict)
-    ]
+    tables = [(table, dict(table)) for part in model.modules() for table in (vars(part), *hook_tables(part))]
     weights = [(weight, weight.data) for weight in model.parameters()]
     try:
         yield
     finally:
-        for table, saved in attributes + hooks:
+        for table, saved in tables:
             for name in table.keys() - saved.keys():
                 del table[name]
             table.update(saved)

@@ -1,23 +1,20 @@
 """Grad-CAM (Selvaraju et al., 2017)."""
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor, nn
 
-from lightning_xai.explainers.taps import Layer
-from lightning_xai.explainers.trace import Reader, Trace
-from lightning_xai.features.patches import resize
-
-if TYPE_CHECKING:
-    from lightning_xai.engine.model.subject import Subject
-    from lightning_xai.engine.setting import Setting
+from lightning_xai.core.layers import Layer
+from lightning_xai.core.probe import Probe
+from lightning_xai.core.subject import Subject
+from lightning_xai.core.trace import OnePassExplainer, Trace
+from lightning_xai.explainers.layer_search import layers_of
+from lightning_xai.metrics.maps import resize
 
 
 def grad_cam(activation: Tensor, gradient: Tensor) -> Tensor:
     return (activation * gradient.mean((2, 3), keepdim=True)).sum(1, keepdim=True).relu()
 
 
-class GradCAM(Reader):
+class GradCAM(OnePassExplainer):
     """A layer's channels, weighted by their mean gradient and enlarged to the image.
 
     Args:
@@ -32,11 +29,11 @@ class GradCAM(Reader):
             raise TypeError(f"`layer` must be one submodule or its name, not {type(layer).__name__}.")
         self.layer = layer
 
-    def check(self, setting: "Setting") -> None:
-        self.layers(setting.subject)
+    def check(self, probe: Probe) -> None:
+        self.layers(probe.subject)
 
-    def layers(self, subject: "Subject") -> list[Layer]:
-        return [subject.layers.chosen(self.layer)]
+    def layers(self, subject: Subject) -> list[Layer]:
+        return [layers_of(subject).chosen(self.layer)]
 
     def read(self, trace: Trace) -> Tensor:
         (layer,) = self.layers(trace.subject)

@@ -1,16 +1,11 @@
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from numpy.polynomial import legendre
 from torch import Tensor
 
-from lightning_xai import checks
-from lightning_xai.explainers.base import Explainer
-
-if TYPE_CHECKING:
-    from lightning_xai.engine.probe import Probe
-    from lightning_xai.engine.setting import Setting
+from lightning_xai.core import checks
+from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.probe import Probe
 
 KINKED_STEPS = 32
 SMOOTH_STEPS = 16
@@ -49,27 +44,25 @@ class IntegratedGradients(Explainer):
             raise TypeError(f"`baseline` must be a number or a tensor, not {baseline!r}.")
         self.baseline = baseline
 
-    def check(self, setting: "Setting") -> None:
-        setting.subject.need_gradients()
+    def check(self, probe: Probe) -> None:
+        probe.subject.need_gradients()
 
-    def start(self, probe: "Probe") -> Tensor:
+    def start(self, probe: Probe) -> Tensor:
         """The baseline of each sample. Padding and special tokens stay as they are."""
-        inputs, end = probe.inputs, probe.subject.leaf(probe.inputs)
-        start = probe.features.baseline(end)
+        modality, end = probe.modality, probe.subject.leaf(probe.inputs)
+        start = modality.baseline(end)
         if self.baseline is not None:
             given = torch.as_tensor(self.baseline).to(end)
-            given = inputs.arrange(given) if given.ndim >= inputs.restore(end).ndim - 1 else given
-            if given.ndim > end.ndim or any(
-                a not in (1, b) for a, b in zip(given.shape[::-1], end.shape[::-1], strict=False)
-            ):
+            try:
+                start = modality.arrange(given.expand_as(modality.restore(end)))
+            except RuntimeError as error:
+                shapes = tuple(given.shape), tuple(modality.restore(end).shape[1:])
                 raise ValueError(
-                    f"A `baseline` of shape {tuple(given.shape)} does not fit inputs of "
-                    f"{tuple(end.shape[1:])}."
-                )
-            start = given.expand_as(end)
-        return torch.where(probe.features.valid(inputs)[..., None], start, end) if inputs.is_text else start
+                    "A `baseline` of shape {} does not fit inputs of {}.".format(*shapes)
+                ) from error
+        return modality.only_features(probe.inputs, start, end)
 
-    def attribute(self, probe: "Probe", target: Tensor) -> Tensor:
+    def attribute(self, probe: Probe, target: Tensor) -> Tensor:
         start, rows = self.start(probe), torch.arange(len(probe), device=target.device)
         span = probe.subject.leaf(probe.inputs) - start
 
@@ -97,7 +90,7 @@ class IntegratedGradients(Explainer):
 
 
 def _path_sums(
-    probe: "Probe",
+    probe: Probe,
     target: Tensor,
     start: Tensor,
     span: Tensor,
@@ -115,9 +108,8 @@ def _path_sums(
     for chunk in subject.chunks(len(points)):
         sample, step = rows[points[chunk] // steps], points[chunk] % steps
         leaf = torch.addcmul(start[sample], along[step].view(shape), span[sample]).requires_grad_()
-        inputs = subject.with_leaf(probe.inputs[sample], leaf)
-        scores = subject.reading.scores(subject.call(inputs, exact=exact))
-        (gradient,) = torch.autograd.grad(scores.gather(1, target[sample, None]).sum(), leaf)
+        outputs = subject.call(probe.modality.with_leaf(probe.inputs[sample], leaf), exact=exact)
+        (gradient,) = torch.autograd.grad(probe.task.score(outputs, target[sample]).sum(), leaf)
         for total, share in zip(sums, shares, strict=True):
             total.index_add_(0, points[chunk] // steps, gradient * share[step].view(shape))
     return sums

@@ -1,59 +1,13 @@
 """How an activation may lie over the image, and the evidence that it does."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-Order = Literal["channels_first", "channels_last", "tokens", "tokens_first", "channel_tokens"]
-Size = tuple[int, ...]
+from lightning_xai.core.layers import Layout, Order, Size
 
 MAX_EXTRA_TOKENS = 16
-TOKEN_AXES = {"tokens": (0, 2, 1), "tokens_first": (1, 2, 0), "channel_tokens": (0, 1, 2)}
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The order of the axes, the grid, and how many class or register tokens lie before or after it."""
-
-    order: Order
-    rows: int
-    columns: int
-    prefix: int = 0
-    suffix: int = 0
-
-    @property
-    def size(self) -> Size:
-        return self.rows, self.columns
-
-    @property
-    def patches(self) -> slice:
-        return slice(self.prefix, self.prefix + self.rows * self.columns)
-
-    @property
-    def tokens(self) -> int | None:
-        """The length of the sequence, or None where rows and columns have axes of their own."""
-        return self.patches.stop + self.suffix if self.order in TOKEN_AXES else None
-
-    @property
-    def channel_axis(self) -> int:
-        return 1 if self.order in ("channels_first", "channel_tokens") else -1
-
-    def halved(self) -> list["Layout"]:
-        """What a step of stride 2 makes of it."""
-        return [replace(self, rows=(self.rows + up) // 2, columns=(self.columns + up) // 2) for up in (1, 0)]
-
-    def sequence(self, activation: Tensor) -> Tensor:
-        """A view as (B, C, tokens)."""
-        return activation.permute(TOKEN_AXES[self.order])
-
-    def grid(self, activation: Tensor) -> Tensor:
-        """A view as (B, C, rows, columns)."""
-        if self.order in TOKEN_AXES:
-            return self.sequence(activation)[:, :, self.patches].unflatten(2, self.size)
-        return activation if self.order == "channels_first" else activation.permute(0, 3, 1, 2)
 
 
 def layouts(shape: Size, image: Size) -> list[Layout]:

@@ -1,27 +1,21 @@
 """LIME and KernelSHAP: a weighted linear fit to the model's scores on randomly masked copies of a sample.
 
-The fits are Captum's, and so are the distributions of masks and the weights. Captum's own loop builds one
+The fits, the distributions of masks and the weights are the same as Captum's. Captum's own loop builds one
 masked input at a time, from the global generator. Here masks are drawn at once and packed into full batches.
 """
-
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
 
-from lightning_xai import checks
-from lightning_xai.explainers.base import Explainer
-from lightning_xai.features.base import Features
-from lightning_xai.features.inputs import Inputs
-from lightning_xai.features.masking import Masked, check_maskable, with_patch_size
-from lightning_xai.features.patches import check_patch_size
+from lightning_xai.core import checks
+from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.inputs import Inputs
+from lightning_xai.core.masking import Masked
+from lightning_xai.core.modality import Modality
+from lightning_xai.core.probe import Probe
 from lightning_xai.metrics import subsets
-
-if TYPE_CHECKING:
-    from lightning_xai.engine.probe import Probe
-    from lightning_xai.engine.setting import Setting
 
 MAX_FEATURES = 4096
 MAX_SAMPLES = 32_768
@@ -41,7 +35,7 @@ class Perturbation(Explainer):
     ) -> None:
         super().__init__(name)
         self.samples = None if samples is None else checks.whole("samples", samples, 4, MAX_SAMPLES)
-        self.patch_size = check_patch_size(patch_size)
+        self.patch_size = checks.patch_size("patch_size", patch_size)
 
     def draw(self, count: int, draws: int, rng: np.random.Generator) -> np.ndarray:
         """(draws, count) keep-masks."""
@@ -51,14 +45,14 @@ class Perturbation(Explainer):
         """A coefficient for each feature. `listed` says that the masks are all there are, each once."""
         raise NotImplementedError
 
-    def check(self, setting: "Setting") -> None:
-        features = with_patch_size(setting.features, self.patch_size)
-        if (count := features.valid(setting.sample[:1]).shape[1]) > MAX_FEATURES:
+    def check(self, probe: Probe) -> None:
+        features = probe.modality.with_patch_size(self.patch_size)
+        if (count := features.valid(probe.inputs[:1]).shape[1]) > MAX_FEATURES:
             raise checks.NotApplicable(
                 f"{type(self).__name__} fits at most {MAX_FEATURES:,} features, and these inputs have "
                 f"{count:,}. For images, raise `patch_size`; otherwise use a gradient method."
             )
-        check_maskable(setting.subject, features)
+        features.check_masking(probe.subject)
 
     def budget(self, count: int) -> int:
         return self.samples or max(128, 4 * count)
@@ -67,9 +61,9 @@ class Perturbation(Explainer):
         draws = self.budget(count)
         return subsets.every(count, count) if 2**count <= draws else self.draw(count, draws, rng)
 
-    def attribute(self, probe: "Probe", target: Tensor) -> Tensor:
-        features = with_patch_size(probe.features, self.patch_size)
-        masked = Masked(probe.subject, features, probe.inputs)
+    def attribute(self, probe: Probe, target: Tensor) -> Tensor:
+        features = probe.modality.with_patch_size(self.patch_size)
+        masked = Masked(probe, features, target)
         valid, products = features.valid(probe.inputs).cpu().numpy(), _products(features, probe.inputs)
         width, values = valid.shape[1], torch.zeros(valid.shape)
         rows = np.flatnonzero(valid.any(1))
@@ -80,9 +74,7 @@ class Perturbation(Explainer):
             owner = np.repeat(group, [len(own) for own in masks])
             keep = valid[owner]
             keep[valid[owner]] = np.concatenate([own.ravel() for own in masks])
-            scores = (
-                masked.scores(torch.from_numpy(owner), torch.from_numpy(keep), target).cpu().double().numpy()
-            )
+            scores = masked.scores(torch.from_numpy(owner), torch.from_numpy(keep)).cpu().double().numpy()
             for row, own in zip(group, masks, strict=True):
                 seen, at = scores[owner == row], valid[row]
                 if np.isfinite(seen).all() and np.isfinite(products[row]).all():
@@ -122,7 +114,7 @@ class Lime(Perturbation):
         spread = _spread(scores)
         alpha = self.alpha or 0.01 * min(1, spread)
         weights = np.exp(-((1 - cosine) ** 2) / 2)
-        return _coefficients(_captum().SkLearnLasso(alpha=alpha / (spread or 1)), masks, scores, weights)
+        return _coefficients(masks, scores, weights, penalty=alpha / (spread or 1))
 
 
 class KernelShap(Perturbation):
@@ -145,12 +137,14 @@ class KernelShap(Perturbation):
         # Drawn masks already follow the Shapley kernel.
         kernel = 1 / (special.comb(count, sizes) * inner.clip(min=1)) if listed else 1
         weights = np.where(inner > 0, kernel, ANCHOR)
-        return _coefficients(_captum().SkLearnLinearRegression(), masks, scores, weights)
+        return _coefficients(masks, scores, weights)
 
 
-def _products(features: Features, inputs: Inputs) -> np.ndarray:
+def _products(features: Modality, inputs: Inputs) -> np.ndarray:
     """(B, n, 3): each feature's x.x, x.b and b.b with baseline b, from which any mask's cosine follows."""
-    values = torch.ones_like(inputs.values, dtype=torch.float32) if inputs.is_text else inputs.values
+    values = inputs.values
+    # An id is no quantity, so each counts as 1.
+    values = values if values.is_floating_point() else torch.ones_like(values, dtype=torch.float32)
     baseline = features.baseline(values)
     parts = [features.pool(a * b) for a, b in ((values, values), (values, baseline), (baseline, baseline))]
     return torch.stack(parts, 2).cpu().double().numpy()
@@ -161,15 +155,11 @@ def _spread(scores: np.ndarray) -> float:
     return float(scores.std()) if np.ptp(scores) > 1e-6 * np.abs(scores).max() else 0.0
 
 
-def _captum() -> Any:
+def _coefficients(masks: np.ndarray, scores: np.ndarray, weights: np.ndarray, penalty: float = 0) -> Tensor:
     # Imported on first use: it is slow to load, and most audits do without it.
-    from captum._utils.models import linear_model
+    from sklearn.linear_model import Lasso, LinearRegression
 
-    return linear_model
-
-
-def _coefficients(model: Any, masks: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> Tensor:
     if not (spread := _spread(scores)):
         return torch.zeros(masks.shape[1])
-    model.fit([[torch.tensor(part, dtype=torch.float64) for part in (masks, scores / spread, weights)]])
-    return model.representation().flatten() * spread
+    model = Lasso(penalty) if penalty else LinearRegression()
+    return torch.from_numpy(model.fit(masks.astype(float), scores / spread, weights).coef_).float() * spread

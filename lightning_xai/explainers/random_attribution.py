@@ -1,12 +1,8 @@
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-from lightning_xai.explainers.base import Explainer
-
-if TYPE_CHECKING:
-    from lightning_xai.engine.probe import Probe
+from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.probe import Probe
 
 
 class RandomAttribution(Explainer):
@@ -17,11 +13,11 @@ class RandomAttribution(Explainer):
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name or "random")
 
-    def attribute(self, probe: "Probe", target: Tensor) -> Tensor:
-        valid = probe.features.valid(probe.inputs).cpu()
+    def attribute(self, probe: Probe, target: Tensor) -> Tensor:
+        valid = probe.modality.valid(probe.inputs).cpu()
         scores = torch.zeros(valid.shape, dtype=torch.float64)
         for row, features in enumerate(valid):
             # Keyed by the split too: a twin that shared its sample's scores would show no drift.
             rng = probe.generator(row, "random", probe.split)
             scores[row, features] = torch.from_numpy(rng.random(int(features.sum())))
-        return probe.features.spread(scores.float().to(target.device), probe.inputs)
+        return probe.modality.spread(scores.float().to(target.device), probe.inputs)

@@ -1,19 +1,16 @@
 """Attention roll-out (Abnar and Zuidema, 2020)."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-from lightning_xai.checks import NotApplicable
+from lightning_xai.core.checks import NotApplicable
+from lightning_xai.core.layers import Layout, check_size
+from lightning_xai.core.probe import Probe
+from lightning_xai.core.subject import Subject
+from lightning_xai.core.trace import OnePassExplainer, Trace
 from lightning_xai.explainers.attention import Attention
-from lightning_xai.explainers.layouts import Layout
-from lightning_xai.explainers.trace import Reader, Trace
-from lightning_xai.features.patches import resize
-
-if TYPE_CHECKING:
-    from lightning_xai.engine.model.subject import Subject
-    from lightning_xai.engine.setting import Setting
+from lightning_xai.explainers.layer_search import layers_of
+from lightning_xai.metrics.maps import resize
 
 
 def roll_out(row: Tensor, layers: list[Tensor]) -> Tensor:
@@ -45,8 +42,8 @@ def _parts(maps: list[Tensor], count: int) -> tuple[list[Tensor], Tensor | None]
     return layers, torch.stack([w[:, 0, -tokens:] for w in pooling]).mean(0) if pooling else None
 
 
-def _layout(subject: "Subject", tokens: int) -> Layout:
-    for layer in subject.layers.grids:
+def _layout(subject: Subject, tokens: int) -> Layout:
+    for layer in layers_of(subject).grids:
         if layer.layout.tokens == tokens and layer.layout.order != "channel_tokens":
             return layer.layout
     raise NotApplicable(
@@ -55,32 +52,32 @@ def _layout(subject: "Subject", tokens: int) -> Layout:
     )
 
 
-def _start(subject: "Subject", layout: Layout, like: Tensor) -> Tensor:
+def _start(subject: Subject, layout: Layout, like: Tensor) -> Tensor:
     """The class token where the head reads one, and otherwise the mean over the patches."""
-    extras = subject.layers.read_by_head(layout).clone()
+    extras = layers_of(subject).read_by_head(layout).clone()
     extras[layout.patches] = False
     row = like.new_zeros(len(extras))
     row[extras.nonzero()[0] if extras.any() else layout.patches] = 1
     return (row / row.sum()).expand(len(like), -1)
 
 
-class AttentionRollout(Reader):
+class AttentionRollout(OnePassExplainer):
     """The class token's attention to each patch or token, multiplied through the layers.
 
     Where the head reads no class token, it follows the head: its attention pooling, or the mean over patches.
     """
 
     spatial = True
-    wants_attention = True
+    recorder = Attention
 
-    def check(self, setting: "Setting") -> None:
-        subject, one = setting.subject, setting.subject.sample[:1]
+    def check(self, probe: Probe) -> None:
+        subject, one = probe.subject, probe.subject.sample[:1]
         with Attention() as attention, torch.no_grad():
             subject.call(one, exact=True, plain=True)
         tokens = _parts(attention.maps, 1)[0][0].shape[-1]
-        if one.is_image:
+        if probe.modality.grid:
             _layout(subject, tokens)
-        elif not one.is_text or tokens != one.values.shape[1]:
+        elif (present := probe.modality.present(one)) is None or tokens != present.shape[1]:
             raise NotApplicable(
                 "Attention roll-out needs attention between the input's own patches or tokens."
             )
@@ -90,11 +87,11 @@ class AttentionRollout(Reader):
             )
 
     def read(self, trace: Trace) -> Tensor:
-        layers, row = _parts(trace.attention, len(trace.inputs))
-        if trace.inputs.is_text:
+        layers, row = _parts(trace.recorders[Attention].maps, len(trace.inputs))
+        if not (grid := trace.subject.modality.grid):
             first = torch.eye(1, layers[0].shape[-1]).to(layers[0]).expand(len(trace.inputs), -1)
             return roll_out(first if row is None else row, layers)
-        trace.subject.layers.check_size(trace.inputs)
+        check_size(trace.inputs.values, grid)
         layout = _layout(trace.subject, layers[0].shape[-1])
         row = roll_out(_start(trace.subject, layout, layers[0]) if row is None else row, layers)
         return resize(row[:, None, layout.patches].unflatten(2, layout.size), trace.inputs.values.shape[2:])

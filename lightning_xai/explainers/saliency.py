@@ -1,22 +1,18 @@
 """The input gradient."""
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 
-from lightning_xai.explainers.trace import Reader, Trace
-
-if TYPE_CHECKING:
-    from lightning_xai.engine.setting import Setting
+from lightning_xai.core.probe import Probe
+from lightning_xai.core.trace import OnePassExplainer, Trace
 
 
-class Gradient(Reader):
+class Gradient(OnePassExplainer):
     """The signed gradient of the target's score with respect to the input."""
 
     wants_gradient = True
 
-    def check(self, setting: "Setting") -> None:
-        setting.subject.need_gradients()
+    def check(self, probe: Probe) -> None:
+        probe.subject.need_gradients()
 
     def read(self, trace: Trace) -> Tensor:
         return trace.gradient.contiguous()

@@ -1,1 +1,1 @@
-"""Pure maths on tensors and arrays."""
+"""Maths that several audits share."""

@@ -7,6 +7,8 @@ import numpy as np
 from scipy import special, stats
 
 Z = 1.959963984540054
+# The least and the most that a score can be. Its interval keeps within them.
+Range = tuple[float, float]
 
 
 class Estimate(NamedTuple):

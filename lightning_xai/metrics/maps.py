@@ -10,6 +10,16 @@ EDGE_PIXELS = 0.2
 HIGH_FREQUENCY = 0.25
 
 
+def resize(maps: Tensor, size: tuple[int, ...]) -> Tensor:
+    """(B, C, h, w) maps at another size."""
+    return maps if maps.shape[2:] == size else F.interpolate(maps, size, mode="bilinear")
+
+
+def of_largest(values: Tensor) -> list[float]:
+    """Each value as a share of the largest, for display."""
+    return [round(share, 3) for share in (values / values.max()).nan_to_num().tolist()] if len(values) else []
+
+
 def moments(maps: Tensor, valid: Tensor) -> dict[str, Tensor]:
     """Mean, variance, and the Gini index: 0 for an even map, 1 where one entry holds it all."""
     maps, count = maps.double().masked_fill(~valid, 0), valid.sum(1)

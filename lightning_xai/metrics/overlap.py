@@ -21,6 +21,13 @@ def top_count(fraction: float, valid: Tensor) -> Tensor:
     return (valid.sum(1) * fraction + 0.5).long().clamp(min=1)
 
 
+def places(values: Tensor, valid: Tensor, tie_order: Tensor) -> Tensor:
+    """Each feature's place by falling value, from 0, with the invalid ones last."""
+    shuffle = tie_order.argsort(1)
+    shuffled = values.masked_fill(~valid, -torch.inf).gather(1, shuffle)
+    return shuffle.gather(1, shuffled.argsort(dim=1, descending=True, stable=True)).argsort(1)
+
+
 def usable(maps: Tensor, valid: Tensor) -> Tensor:
     """Whether each map is finite and not constant, to within rounding."""
     high = maps.masked_fill(~valid, -torch.inf).amax(1)

@@ -7,25 +7,21 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_xai.reporting.report import FAILED_COLUMN, Report
-from lightning_xai.reporting.runs import Run, cautions, conditions, describe, differences, load_runs, who_has
-from lightning_xai.reporting.shapes import Section, Stat
+from lightning_xai.core.shapes import Failed, Section, Stat
+from lightning_xai.reporting.report import Report
+from lightning_xai.reporting.runs import (
+    ComparedRun,
+    cautions,
+    conditions,
+    describe,
+    differences,
+    load_runs,
+    who_has,
+)
 from lightning_xai.reporting.words import class_name
 
 KEY = ["audit", "split", "explainer", "stat"]
-STAT_COLUMNS = [
-    "model",
-    "settings",
-    *KEY,
-    "mean",
-    "sd",
-    "low",
-    "high",
-    "runs",
-    "n",
-    "headline",
-    FAILED_COLUMN,
-]
+STAT_COLUMNS = ["model", "settings", *KEY, "mean", "sd", "low", "high", "runs", "n", "headline"]
 PREDICTION_COLUMNS = ["model", "split", "class", "count", "share", "sd", "runs"]
 
 
@@ -42,7 +38,7 @@ class Comparison:
         warnings: Why runs cannot be compared, or only with care.
     """
 
-    runs: list[Run]
+    runs: list[ComparedRun]
     stats: pd.DataFrame
     predictions: pd.DataFrame
     warnings: list[str]
@@ -69,14 +65,18 @@ def compare(runs: Sequence[str | Path | Report], out: str | Path | None = None) 
     return comparison
 
 
-def _stats(runs: list[Run]) -> tuple[pd.DataFrame, list[str]]:
-    measured: dict[tuple[str, ...], list[tuple[Run, Section, Stat]]] = {}
+def _stats(runs: list[ComparedRun]) -> tuple[pd.DataFrame, list[str]]:
+    measured: dict[tuple[str, ...], list[tuple[ComparedRun, Section, Stat]]] = {}
     for run in runs:
         for section in run.report.sections:
             for s in section.stats:
                 measured.setdefault((section.name, s.split, s.explainer, s.stat), []).append(
                     (run, section, s)
                 )
+    # The usual kind of check always has its column, so that every comparison has the same ones.
+    marks = list(
+        dict.fromkeys([f"failed_{Failed.check}", *(c for run in runs for c in run.report.failed_columns())])
+    )
     rows = []
     conflicts: dict[tuple[str, str], dict[str, None]] = {}
     for key, entries in measured.items():
@@ -87,20 +87,20 @@ def _stats(runs: list[Run]) -> tuple[pd.DataFrame, list[str]]:
                 (run, each.get(name)) for (run, _, _), each in zip(entries, settings, strict=True)
             )
             conflicts.setdefault((name, values), {})[key[0]] = None
-        groups: dict[tuple[str, str], list[tuple[Run, Section, Stat]]] = {}
+        groups: dict[tuple[str, str], list[tuple[ComparedRun, Section, Stat]]] = {}
         for entry, each in zip(entries, settings, strict=True):
             groups.setdefault((entry[0].model, describe(each, differing)), []).append(entry)
-        rows += [(*label, *key, *_pool(group)) for label, group in groups.items()]
+        rows += [(*label, *key, *_pool(group, marks)) for label, group in groups.items()]
     warnings = [
         f"Not comparable in {', '.join(audits)}: the setting {name} differs ({values}). "
         "These runs are shown apart and not averaged."
         for (name, values), audits in conflicts.items()
     ]
-    table = pd.DataFrame(rows, columns=STAT_COLUMNS)
+    table = pd.DataFrame(rows, columns=STAT_COLUMNS + marks)
     return table.astype(dict.fromkeys(["mean", "sd", "low", "high"], float)), warnings
 
 
-def _pool(group: list[tuple[Run, Section, Stat]]) -> tuple:
+def _pool(group: list[tuple[ComparedRun, Section, Stat]], marks: list[str]) -> tuple:
     values = [stat.value for _, _, stat in group]
     _, section, first = group[0]
     spread = (statistics.stdev(values), None, None) if len(group) > 1 else (None, first.low, first.high)
@@ -110,15 +110,18 @@ def _pool(group: list[tuple[Run, Section, Stat]]) -> tuple:
         len(group),
         min(stat.n for _, _, stat in group),
         first.logged and first.stat in section.headline,
-        any(first.explainer in run.report.failed() for run, _, _ in group),
+        *(
+            any(first.explainer in run.report.failed_columns().get(mark, ()) for run, _, _ in group)
+            for mark in marks
+        ),
     )
 
 
-def _predictions(runs: list[Run]) -> pd.DataFrame:
+def _predictions(runs: list[ComparedRun]) -> pd.DataFrame:
     counts: dict[tuple[str, str], list[pd.Series]] = {}
     for run in runs:
         about = run.report.about
-        if about.get("task") == "regression":
+        if not about.get("classes"):
             continue
         # Each sample appears once for every score that any audit gave it.
         samples = run.report.samples.drop_duplicates(["split", "index"])

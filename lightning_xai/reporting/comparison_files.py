@@ -7,9 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from lightning_xai.core.shapes import CLEAN
 from lightning_xai.reporting.comparison import Comparison
-from lightning_xai.reporting.report import FAILED_COLUMN
-from lightning_xai.reporting.shapes import CLEAN
 from lightning_xai.reporting.store import write_atomically
 from lightning_xai.reporting.summary import unlogged_splits
 from lightning_xai.reporting.words import FAILED_MARK, interval, number, printable, shorten, split_name
@@ -23,7 +22,7 @@ Cell = tuple[str, str]  # A value, and its spread.
 
 
 @dataclass(frozen=True)
-class Table:
+class ComparisonTable:
     title: str
     caption: str
     names: list[str]  # The heads of the columns that name a row.
@@ -35,7 +34,7 @@ class Table:
 class Chapter:
     title: str
     guide: str
-    tables: list[Table]
+    tables: list[ComparisonTable]
 
 
 def write(comparison: Comparison, folder: Path) -> None:
@@ -90,7 +89,7 @@ def _chapters(comparison: Comparison) -> list[Chapter]:
     return [*chapters, Chapter("Runs", "", [_run_table(comparison)])]
 
 
-def _stat_table(name: str, reading: str, found: pd.DataFrame) -> Table:
+def _stat_table(name: str, reading: str, found: pd.DataFrame) -> ComparisonTable:
     splits = sorted(found["split"].unique(), key=lambda split: split != CLEAN)
     explained = bool(found["explainer"].any())
     rows = []
@@ -99,11 +98,12 @@ def _stat_table(name: str, reading: str, found: pd.DataFrame) -> Table:
             cells = {row["split"]: _cell(row, of_model["runs"].max()) for row in of_model.to_dict("records")}
             names = [f"{model} with {shorten(settings, 80)}" if settings else model]
             if explained:
-                names.insert(0, f"{explainer} {FAILED_MARK}" if of_model[FAILED_COLUMN].any() else explainer)
+                failed = of_model.filter(like="failed_").any(axis=None)
+                names.insert(0, f"{explainer} {FAILED_MARK}" if failed else explainer)
             counted = (str(of_model["runs"].max()), "")
             rows.append((names, [*(cells.get(split, ("", "")) for split in splits), counted]))
     heads = [*map(split_name, splits), "runs"]
-    return Table(name, reading, ["explainer", "model"] if explained else ["model"], heads, rows)
+    return ComparisonTable(name, reading, ["explainer", "model"] if explained else ["model"], heads, rows)
 
 
 def _cell(row: dict[str, Any], runs: int) -> Cell:
@@ -113,25 +113,25 @@ def _cell(row: dict[str, Any], runs: int) -> Cell:
     return number(row["mean"]), spread if row["runs"] == runs else f"{spread} ({row['runs']} of {runs})"
 
 
-def _class_table(split: str, found: pd.DataFrame) -> Table:
+def _class_table(split: str, found: pd.DataFrame) -> ComparisonTable:
     rows = []
     for row in found.groupby("model", sort=False).head(TOP_CLASSES).to_dict("records"):
         count = f"{row['count']:,.1f}".removesuffix(".0")
         spread = f"± {row['sd']:.1%}" if row["runs"] > 1 else ""
         rows.append(([row["model"], row["class"]], [(count, ""), (f"{row['share']:.1%}", spread)]))
-    return Table(split_name(split), "", ["model", "class"], ["count", "share"], rows)
+    return ComparisonTable(split_name(split), "", ["model", "class"], ["count", "share"], rows)
 
 
-def _run_table(comparison: Comparison) -> Table:
+def _run_table(comparison: Comparison) -> ComparisonTable:
     facts = {"train_seed": "seed", "stage": "stage", "epoch": "epoch"}
     rows = []
     for run in comparison.runs:
         values = [run.report.about.get(fact) for fact in facts]
         rows.append(([run.model, run.name], [("" if value is None else str(value), "") for value in values]))
-    return Table("", "", ["model", "run"], list(facts.values()), rows)
+    return ComparisonTable("", "", ["model", "run"], list(facts.values()), rows)
 
 
-def _pipes(table: Table) -> str:
+def _pipes(table: ComparisonTable) -> str:
     """Padded, so that it reads in a terminal too."""
     lines = [[_escape(head) for head in table.names + table.heads]]
     lines += [

@@ -18,6 +18,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.lines import Line2D
 from PIL import Image
 
+from lightning_xai.core.shapes import Curve
 from lightning_xai.reporting.figures import INK, Figure
 from lightning_xai.reporting.panels import (
     FONT,
@@ -29,7 +30,6 @@ from lightning_xai.reporting.panels import (
     line_style,
     width_of,
 )
-from lightning_xai.reporting.shapes import Curve
 from lightning_xai.reporting.words import printable, shorten
 
 STYLE = {

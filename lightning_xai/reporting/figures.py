@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from lightning_xai.core.shapes import CLEAN, Curve, Grid, Section, Series
 from lightning_xai.reporting.report import Report
-from lightning_xai.reporting.shapes import CLEAN, Curve, Grid, Section, Series
 from lightning_xai.reporting.words import marked, number, split_name
 
 Panel = TypeVar("Panel", Curve, Grid)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from PIL import Image
 
+from lightning_xai.core.shapes import Example
 from lightning_xai.reporting import drawing, pictures
 from lightning_xai.reporting.figures import Figure, curve_figures, grid_figures
 from lightning_xai.reporting.report import Report
-from lightning_xai.reporting.shapes import Example
 from lightning_xai.reporting.summary import examples_by_split
 from lightning_xai.reporting.words import HOW_TO_SEE, mark_mentions, marked, plain, slug, split_name
 

@@ -10,10 +10,10 @@ import numpy as np
 from markupsafe import Markup, escape
 from matplotlib.colors import Normalize, to_hex
 
+from lightning_xai.core.shapes import Curve, Grid, View
 from lightning_xai.reporting import figures, pictures, summary, words
 from lightning_xai.reporting.drawing import panel_svgs
 from lightning_xai.reporting.report import Report
-from lightning_xai.reporting.shapes import Curve, Grid, View
 
 PANEL_WIDTHS = {1: 400, 2: 400, 3: 340, 4: 264}  # By the number of panels in a row.
 

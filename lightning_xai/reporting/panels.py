@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from lightning_xai.core.shapes import Curve, Grid, Series
 from lightning_xai.reporting.figures import Figure, Look, value_range
 from lightning_xai.reporting.pictures import HEAT, SHADES, ink_on
-from lightning_xai.reporting.shapes import Curve, Grid, Series
 from lightning_xai.reporting.words import number, shorten
 
 # Lengths are in points, which the page shows as CSS pixels.

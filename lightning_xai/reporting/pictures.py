@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from PIL import Image, ImageDraw, ImageFont
 
-from lightning_xai.reporting.shapes import View
+from lightning_xai.core.shapes import View
 from lightning_xai.reporting.words import printable
 
 HEAT = matplotlib.colormaps["inferno"]

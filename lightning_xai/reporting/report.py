@@ -7,13 +7,12 @@ from typing import Any
 
 import pandas as pd
 
+from lightning_xai.core.shapes import Finding, Section
 from lightning_xai.reporting import store
-from lightning_xai.reporting.shapes import Finding, Section
 from lightning_xai.reporting.words import mark_mentions
 
 TABLE_COLUMNS = ["audit", "split", "explainer", "stat", "value", "low", "high", "n"]
 SAMPLE_COLUMNS = ["audit", "split", "index", "label", "prediction", "explainer", "stat", "value"]
-FAILED_COLUMN = "failed_sanity"
 
 
 @dataclass(eq=False, repr=False)
@@ -43,7 +42,7 @@ class Report:
     def table(self) -> pd.DataFrame:
         """Every stat with its 95% interval and its number of samples.
 
-        Where an explainer failed a sanity check, a further column, `failed_sanity`, marks its rows.
+        Where an explainer failed a check, a further column, `failed_<check>`, marks its rows.
         """
         rows = [
             (section.name, s.split, s.explainer, s.stat, s.value, s.low, s.high, s.n)
@@ -51,12 +50,19 @@ class Report:
             for s in section.stats
         ]
         table = pd.DataFrame(rows, columns=TABLE_COLUMNS).astype({"low": float, "high": float})
-        if failed := self.failed():
-            table[FAILED_COLUMN] = table["explainer"].isin(list(failed))
-        return table
+        return table.assign(
+            **{name: table["explainer"].isin(own) for name, own in self.failed_columns().items()}
+        )
+
+    def failed_columns(self) -> dict[str, list[str]]:
+        """For each kind of check that was failed, its column in tables and the explainers that it marks."""
+        columns: dict[str, list[str]] = {}
+        for failure in (failure for section in self.sections for failure in section.failed):
+            columns.setdefault(f"failed_{failure.check}", []).append(failure.explainer)
+        return columns
 
     def failed(self) -> dict[str, str]:
-        """The explainers that failed a sanity check, each with the reasons."""
+        """The explainers that failed a check, each with the reasons."""
         reasons: dict[str, list[str]] = {}
         for section in self.sections:
             for failure in section.failed:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lightning_xai.core.shapes import CLEAN, Section, Stat
 from lightning_xai.reporting import store
 from lightning_xai.reporting.report import Report
-from lightning_xai.reporting.shapes import CLEAN, Section, Stat
 from lightning_xai.reporting.summary import unlogged_splits
 from lightning_xai.reporting.words import shorten
 
@@ -18,13 +18,13 @@ HARMLESS = ("seed", "chunk_size", "every_n_epochs")
 
 
 @dataclass(frozen=True)
-class Run:
+class ComparedRun:
     name: str
     model: str  # The same for the seeds of one model, and for no other run.
     report: Report
 
 
-def load_runs(sources: Sequence[str | Path | Report]) -> list[Run]:
+def load_runs(sources: Sequence[str | Path | Report]) -> list[ComparedRun]:
     """Runs from their folders or reports. One that is given twice counts once."""
     if not sources or isinstance(sources, str):
         raise ValueError('Give a list of one or more runs, such as ["runs/a", "runs/b"].')
@@ -35,14 +35,14 @@ def load_runs(sources: Sequence[str | Path | Report]) -> list[Run]:
         else:
             found.setdefault(store.locate(Path(source))[0].resolve(), (str(source), Report.load(source)))
     abouts = [report.about for _, report in found.values()]
-    runs = [Run(name, _model_label(report.about, abouts), report) for name, report in found.values()]
+    runs = [ComparedRun(name, _model_label(report.about, abouts), report) for name, report in found.values()]
     # With a seed in common, runs differ in something that no report records, such as the schedule.
     seeds = Counter((run.model, run.report.about.get("train_seed")) for run in runs)
     unlike = {model for (model, seed), count in seeds.items() if count > 1 and seed is not None}
     return [replace(run, model=f"{run.model} in {run.name}") if run.model in unlike else run for run in runs]
 
 
-def conditions(run: Run, section: Section, stat: Stat) -> dict[str, Any]:
+def conditions(run: ComparedRun, section: Section, stat: Stat) -> dict[str, Any]:
     """The settings that bear on one stat. Other explainers and other shifts do not."""
     found = {name: value for name, value in section.settings.items() if name not in HARMLESS}
     explainers, shifts = (found.pop(kind, None) or {} for kind in ("explainers", "shifts"))
@@ -69,7 +69,7 @@ def describe(mapping: dict[str, Any], keys: Iterable[str]) -> str:
     )
 
 
-def who_has(values: Iterable[tuple[Run, Any]]) -> str:
+def who_has(values: Iterable[tuple[ComparedRun, Any]]) -> str:
     """Such as `15 in runs/a, runs/b; 10 in runs/c`."""
     names: dict[str, list[str]] = {}
     for run, value in values:
@@ -77,7 +77,7 @@ def who_has(values: Iterable[tuple[Run, Any]]) -> str:
     return "; ".join(f"{shorten(value, 160)} in {', '.join(runs)}" for value, runs in names.items())
 
 
-def cautions(runs: list[Run]) -> list[str]:
+def cautions(runs: list[ComparedRun]) -> list[str]:
     """What makes runs unlike, beyond their audits' settings."""
     found = []
     for fact in ("task", "input", "classes"):

@@ -15,7 +15,7 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_xai.reporting.shapes import Section
+from lightning_xai.core.shapes import Section
 
 FORMAT_VERSION = 1
 INDEX = "report.json"

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from lightning_xai.reporting.shapes import CLEAN, Example, Section, Stat
+from lightning_xai.core.shapes import CLEAN, Example, Section, Stat
 
 MOST_LADDER_SPLITS = 6
 

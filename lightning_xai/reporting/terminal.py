@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Container
 
+from lightning_xai.core.shapes import Section, Stat
 from lightning_xai.reporting.report import Report
-from lightning_xai.reporting.shapes import Section, Stat
 from lightning_xai.reporting.summary import Row, headline_stats, pivot, unlogged_splits
 from lightning_xai.reporting.words import interval, marked, number, printable, run_line, shorten
 

@@ -12,7 +12,7 @@ from lightning_xai.reporting import store
 from lightning_xai.reporting.comparison import Comparison, compare
 from lightning_xai.reporting.media import media_of
 from lightning_xai.reporting.report import Report
-from lightning_xai.reporting.runs import Run
+from lightning_xai.reporting.runs import ComparedRun
 from lightning_xai.reporting.summary import headline_stats
 from lightning_xai.reporting.words import marked, shorten
 
@@ -29,7 +29,7 @@ def publish(folders: Sequence[str | Path]) -> str:
     comparison = compare(folders)
     # A run's folder may hold a validation report as well as the test report.
     runs = [
-        Run(run.name, run.model, Report.load(path))
+        ComparedRun(run.name, run.model, Report.load(path))
         for run in comparison.runs
         for path in store.locate(Path(run.name))
     ]
@@ -60,7 +60,7 @@ def publish(folders: Sequence[str | Path]) -> str:
         ) from error
 
 
-def _build(comparison: Comparison, runs: list[Run], default_entity: str) -> wr.Report:
+def _build(comparison: Comparison, runs: list[ComparedRun], default_entity: str) -> wr.Report:
     blocks: list[Any] = [wr.CalloutBlock(warning) for warning in comparison.warnings]
     blocks += [
         wr.P(f"{run.name}: {run.model}, W&B run {run.report.about['wandb']['id']}") for run in comparison.runs
@@ -93,7 +93,7 @@ def _build(comparison: Comparison, runs: list[Run], default_entity: str) -> wr.R
     )
 
 
-def _charts(runs: list[Run], audit: str) -> list[tuple[str, Any]]:
+def _charts(runs: list[ComparedRun], audit: str) -> list[tuple[str, Any]]:
     """A panel for each stage, headline stat and explainer, with a line or a bar for each split."""
     failed = {explainer for run in runs for explainer in run.report.failed()}
     keys: dict[tuple[str, str, str], dict[str, None]] = {}
@@ -118,7 +118,7 @@ def _charts(runs: list[Run], audit: str) -> list[tuple[str, Any]]:
     return panels
 
 
-def _browsers(runs: list[Run], audit: str) -> list[tuple[str, Any]]:
+def _browsers(runs: list[ComparedRun], audit: str) -> list[tuple[str, Any]]:
     panels = {}
     for run in runs:
         stage = run.report.about["stage"]
@@ -130,7 +130,7 @@ def _browsers(runs: list[Run], audit: str) -> list[tuple[str, Any]]:
     return list(panels.values())
 
 
-def _runsets(runs: list[Run], default_entity: str) -> list[wr.Runset]:
+def _runsets(runs: list[ComparedRun], default_entity: str) -> list[wr.Runset]:
     """The seeds of one model form one run set."""
     ids: dict[tuple[str, str, str], dict[str, None]] = {}
     for run in runs:
@@ -147,7 +147,7 @@ def _runsets(runs: list[Run], default_entity: str) -> list[wr.Runset]:
     ]
 
 
-def _logged(run: Run, key: str) -> str:
+def _logged(run: ComparedRun, key: str) -> str:
     """The key as `WandbLogger(prefix=...)` wrote it."""
     prefix = run.report.about["wandb"]["prefix"]
     return f"{prefix}-{key}" if prefix else key

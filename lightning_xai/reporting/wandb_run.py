@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 import wandb
 
+from lightning_xai.core.private import key_prefix
 from lightning_xai.reporting import store
 from lightning_xai.reporting.media import SAMPLES, Plot, key_of, media_of
 from lightning_xai.reporting.page import fill
@@ -25,7 +26,7 @@ def link(logger: Any, report: Report) -> None:
         "project": run.project,
         "id": run.id,
         "offline": run.offline,
-        "prefix": logger._prefix,
+        "prefix": key_prefix(logger),
     }
 
 
@@ -69,7 +70,7 @@ def _wide(samples: pd.DataFrame, report: Report) -> pd.DataFrame:
     sample = ["split", "index"]
     rows = samples.drop_duplicates(sample)[[*sample, "label", "prediction"]]
     rows = rows.groupby("split", observed=True).head(MOST_ROWS // rows["split"].nunique())
-    if report.about.get("task") != "regression":
+    if report.about.get("classes"):
         for column in ("label", "prediction"):
             rows[column] = [class_name(value, report.about) for value in rows[column]]
     failed = report.failed()

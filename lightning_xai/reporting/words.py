@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_xai.reporting.shapes import CLEAN
+from lightning_xai.core.shapes import CLEAN
 
 FAILED_MARK = "(failed check)"
 HOW_TO_SEE = "Colour marks what mattered most; each map has its own scale."
@@ -44,7 +44,7 @@ def split_name(split: str) -> str:
 
 
 def marked(label: str, explainer: str, failed: Container[str]) -> str:
-    """The label of something that comes from an explainer, marked if that failed a sanity check."""
+    """The label of something that comes from an explainer, marked if that failed a check."""
     return f"{label or explainer} {FAILED_MARK}" if explainer in failed else label
 
 

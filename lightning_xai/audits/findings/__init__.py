@@ -1,1 +1,0 @@
-"""What each audit's numbers become: figures, examples and sentences."""

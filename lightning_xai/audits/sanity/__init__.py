@@ -1,0 +1,1 @@
+"""Sanity checks of explainers."""

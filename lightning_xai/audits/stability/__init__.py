@@ -1,0 +1,1 @@
+"""Soft stability, its certificates and smoothing."""

@@ -1,1 +1,0 @@
-"""Audits inside a Trainer: when they run, what they take from it and what they log."""

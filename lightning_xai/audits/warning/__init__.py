@@ -1,0 +1,1 @@
+"""Early warning and its detector."""

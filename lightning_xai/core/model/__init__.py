@@ -1,0 +1,1 @@
+"""How a Subject runs the user's model without changing it."""

@@ -1,1 +1,0 @@
-"""The user's data: which samples and splits are audited, and on which rank."""

@@ -1,0 +1,168 @@
+"""One model on one clean loader: it opens loaders, has the model detected, and makes probes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_xai.core.inputs import Inputs
+from lightning_xai.core.probe import Probe
+from lightning_xai.core.shapes import CLEAN
+from lightning_xai.core.shift import Shift
+from lightning_xai.core.trace import OnePassExplainer
+from lightning_xai.detect import batches
+from lightning_xai.detect.adapter import Adapter
+from lightning_xai.detect.model import Evidence, detect
+from lightning_xai.engine.rows import Rows, joined, to_rows
+from lightning_xai.engine.runtime import Runtime
+from lightning_xai.engine.samples import Batch, Indexed, Samples, is_indexable, shard
+from lightning_xai.engine.streams import STREAM_LIMIT, Streamed
+
+# The clean samples from which labels, tokens and normalisation are detected.
+FIRST = 64
+# Clean batches that an audit reads ahead are kept for the pass, up to this many bytes of input.
+HELD_BYTES = 2**26
+
+
+class ProbeSource:
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: Iterable[Any],
+        stated: Adapter,
+        runtime: Runtime,
+        *,
+        seed: int,
+        precision: str | None,
+        chunk_size: int | None,
+        count: int,
+        rehearsal: bool,
+    ) -> None:
+        self.model, self.loader, self.stated, self.runtime = model, loader, stated, runtime
+        self.seed, self.rehearsal = seed, rehearsal
+        self.notes: list[str] = []
+        self.shared: list[tuple[OnePassExplainer, int]] = []
+        self._held: list[Probe] = []
+        self._known_outputs: dict[int, tuple[Tensor, Tensor]] = {}
+        self.clean = clean = self.open(loader, CLEAN, max(count, FIRST), like_clean=True)
+        self.first = clean.first(FIRST)
+        evidence = Evidence(
+            self.first.inputs,
+            batches.checked_labels(self.first.labels, len(self.first.inputs)),
+            clean=lambda count: clean.first(count).inputs,
+            loader=loader,
+            datamodule=runtime.datamodule,
+            around_hooks=self._around_hooks if runtime.transfer else None,
+            training=runtime.training,
+        )
+        self.adapter, self.subject, notes = detect(model, stated, evidence, precision, chunk_size)
+        self.notes += notes
+        # Labels that do not fit the model are refused here, before any audit starts.
+        self.make_probe(self.first)
+        size = max(self.subject.chunk_size, self.subject.modality.chunk_size(runtime.device))
+        self.batch_size = size + size % 2
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def _read(self, batch: Any, loader: Iterable[Any]) -> tuple[Inputs, Any]:
+        transfer, device = self.runtime.transfer, self.runtime.device
+        inputs, labels = batches.split(transfer(batch, loader) if transfer else batch, self.stated.unpack)
+        return inputs.to(device), labels.to(device, copy=True) if isinstance(labels, Tensor) else labels
+
+    def _around_hooks(self) -> tuple[Tensor, Tensor]:
+        raw = self.clean.first_raw(FIRST)
+        before = batches.split(raw, self.stated.unpack)[0].values.to(self.runtime.device)
+        return before, self._read(raw, self.loader)[0].values
+
+    def open(self, loader: Iterable[Any], split: str, count: int, like_clean: bool = False) -> Samples:
+        """Unrelated data gets another order than the clean data's, in case its rows are twins after all."""
+        order = (
+            loader,
+            lambda batch: self._read(batch, loader),
+            self.seed,
+            "clean" if like_clean else "other",
+        )
+        samples: Samples
+        if is_indexable(loader):
+            samples = Indexed(*order)  # type: ignore[arg-type]
+        else:
+            count, limit = (FIRST, FIRST) if self.rehearsal else (count, STREAM_LIMIT)
+            most_batches = self.runtime.most_batches
+            if split != CLEAN and like_clean:
+                # Twins are read exactly as far as the clean samples.
+                limit, most_batches = self.clean.total if self.clean.cut_short else limit, None
+            samples = Streamed(*order, count, limit, most_batches, self.runtime, self.model)
+        if not len(samples):
+            raise ValueError(
+                f"The loader of {split!r} gave no samples. It is empty, or an iterator that is used up."
+            )
+        if samples.cut_short and not self.rehearsal:
+            self.note(f"{split!r} is a stream, and its samples were drawn from its first {samples.total:,}.")
+        return samples
+
+    def release(self) -> None:
+        """Drop tensors now. In a reference cycle they would wait many epochs for a full collection."""
+        self._held.clear()
+        del self.clean, self.first
+        self.subject.release()
+
+    def make_probe(
+        self, batch: Batch, split: str = CLEAN, shift: Shift | None = None, clean: Probe | None = None
+    ) -> Probe:
+        subject, labels = self.subject, batch.labels if shift is None or shift.labelled else None
+        if (labels := batches.checked_labels(labels, len(batch.inputs))) is not None:
+            labels = subject.task.read_labels(labels, split)
+        inputs = subject.modality.prepare(batch.inputs)
+        return Probe(
+            subject, inputs, self.seed, batch.index, batch.position, labels, split, shift, clean, self.shared
+        )
+
+    def positions(self, samples: Samples, count: int) -> list[np.ndarray]:
+        return shard(min(count, len(samples)), self.batch_size, self.runtime.ranks)
+
+    def clean_probes(self, count: int) -> Iterator[Probe]:
+        """This rank's clean batches, with whatever was computed on them when an audit read ahead."""
+        positions = self.positions(self.clean, count)
+        yield from self._held[: len(positions)]
+        for batch in self.clean.batches(positions[len(self._held) :]):
+            probe = self.make_probe(batch)
+            if known := self._known_outputs.get(int(batch.position[0])):
+                mark, outputs = known
+                # A dataset that draws from a generator of its own gives other inputs the second time.
+                if torch.equal(_mark(probe.head(len(outputs))), mark):
+                    probe.record_outputs(torch.arange(len(outputs)), outputs)
+            yield probe
+
+    def read_ahead(
+        self, observe: Callable[[Probe], dict[str, Tensor]], count: int, loader: Iterable[Any] | None
+    ) -> Rows:
+        probes = self._clean_ahead(count) if loader is None else self._other_ahead(loader, count)
+        return joined(self.runtime.ranks.gather([to_rows(probe, observe(probe)) for probe in probes]))
+
+    def _other_ahead(self, loader: Iterable[Any], count: int) -> Iterator[Probe]:
+        samples = self.open(loader, "fit_on", count, like_clean=True)
+        for batch in samples.batches(self.positions(samples, count)):
+            probe = self.make_probe(batch)
+            probe.shared = ()
+            yield probe
+
+    def _clean_ahead(self, count: int) -> Iterator[Probe]:
+        # Whole batches are loaded, so that they line up with those of the pass.
+        for number, probe in enumerate(self.clean_probes(len(self.clean))):
+            if probe.position[0] >= count:
+                break
+            if number == len(self._held) and (number + 1) * probe.inputs.values.nbytes <= HELD_BYTES:
+                self._held.append(probe)
+                for explainer, limit in sorted(self.shared, key=lambda entry: -entry[1]):
+                    if probe.position[0] < limit:
+                        probe.within(limit).attribution(explainer)
+            yield (probe := probe.within(count))
+            self._known_outputs[int(probe.position[0])] = _mark(probe), probe.outputs
+
+
+def _mark(probe: Probe) -> Tensor:
+    return probe.inputs.values.reshape(len(probe), -1).sum(1).nan_to_num()

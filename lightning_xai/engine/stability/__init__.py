@@ -1,1 +1,0 @@
-"""Stability certificates, for the audit and for `certify`."""

@@ -1,1 +1,0 @@
-"""The early-warning detector, for the audit and for deployment."""

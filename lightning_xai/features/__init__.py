@@ -1,1 +1,0 @@
-"""How an input divides into features, and how one is masked."""
