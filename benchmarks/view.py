@@ -56,7 +56,7 @@ def main():
             runs = [partial(audit, model, batch, precision, on) for on in (False, True)]
             times = [[measure(run, model).seconds for run in runs] for _ in range(args.repeats)]
             off, on = map(min, zip(*times, strict=True))
-            used = used_by_default(model, view.Precision(precision))
+            used = used_by_default(model)
             cells.append(f"{off / on:.2f}x" + ("" if used else ", so off"))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

@@ -4,8 +4,8 @@ from .api import explain as explain
 from .audits.base import ExplainerAudit as ExplainerAudit
 from .audits.calibration import Calibration as Calibration
 from .audits.defaults import default_callbacks as default_callbacks
-from .audits.drift.audit import AttributionDrift as AttributionDrift
-from .audits.faithfulness.audit import Faithfulness as Faithfulness
+from .audits.drift import AttributionDrift as AttributionDrift
+from .audits.faithfulness import Faithfulness as Faithfulness
 from .audits.fidelity.audit import SurrogateFidelity as SurrogateFidelity
 from .audits.figures import by_split as by_split
 from .audits.figures import dots as dots
@@ -18,7 +18,7 @@ from .audits.sentences import worst_of as worst_of
 from .audits.stability.audit import SoftStability as SoftStability
 from .audits.stability.certificates import Certificate as Certificate
 from .audits.stability.smoothed import Smoothed as Smoothed
-from .audits.stats.audit import AttributionStats as AttributionStats
+from .audits.stats import AttributionStats as AttributionStats
 from .audits.warning.audit import EarlyWarning as EarlyWarning
 from .audits.warning.detector import Detector as Detector
 from .audits.warning.detector import Verdict as Verdict

@@ -49,11 +49,8 @@ def evaluate(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be an `nn.Module`, not {type(model).__name__}.")
-    audits, given, device = (
-        check_audits(audits),
-        Settings(shifts=shifts, adapter=adapter),
-        device_of(model, CPU),
-    )
+    audits, device = check_audits(audits), device_of(model, CPU)
+    given = Settings(shifts=shifts, adapter=adapter)
     runtime = Runtime(device, transfer_hooks(model, None, device, []), progress=plain if progress else hidden)
     report = audit_all(model, check_loader("`data`", data), audits, given.shifts, adapter, runtime)
     for audit in audits:
@@ -81,16 +78,13 @@ def explain(
             with one output, class 1 is that output and class 0 its negation; with no target, the output.
     """
     method, task = named(explainer), Regression if target is None else Classification
-    with probe_of(
-        model, inputs, task, adapter=adapter, seed=seed, precision=precision, chunk_size=chunk_size
-    ) as probe:
+    given = Settings(adapter=adapter, seed=seed, precision=precision, chunk_size=chunk_size)
+    with probe_of(model, inputs, given, task) as probe:
         if isinstance(method, OnePassExplainer):
             # One pass does not repay building the faster view.
             probe.subject.view = None
         method.check(probe)
-        wanted = (
-            None if target is None else probe.task.read_target(target, len(probe)).to(probe.subject.device)
-        )
+        wanted = None if target is None else probe.task.read_target(target, probe.inputs)
         maps = probe.attribution(method, wanted)
         whole = maps.shape == probe.inputs.values.shape and not method.spatial
         return probe.modality.restore(maps) if whole else maps
@@ -125,19 +119,15 @@ def certify(
     mus = None if mus is None else check_mus("mus", mus)
     if not isinstance(selected, Tensor) or selected.dtype != torch.bool:
         raise TypeError("`selected` must be a boolean tensor.")
-    with probe_of(
-        model, inputs, adapter=adapter, seed=seed, precision=precision, chunk_size=chunk_size
-    ) as probe:
+    given = Settings(adapter=adapter, seed=seed, precision=precision, chunk_size=chunk_size)
+    with probe_of(model, inputs, given) as probe:
         probe.task.need_classes("A certificate")
         modality = probe.modality.divided_like(selected)
         modality.check_masking(probe.subject)
-        model_itself, rows, chosen = (
-            Plain(probe, modality),
-            np.arange(len(probe)),
-            selected.flatten(1).cpu().numpy(),
-        )
-        certificate = certify_rows(model_itself, rows, chosen, radii, guarantee)
+        masked, rows = Plain(probe, modality), np.arange(len(probe))
+        chosen = selected.flatten(1).cpu().numpy()
+        certificate = certify_rows(masked, rows, chosen, radii, guarantee)
         if mus is None:
             return certificate
-        prediction, radius = MuS(model_itself, mus).certify(rows, chosen)
+        prediction, radius = MuS(masked, mus).certify(rows, chosen)
         return replace(certificate, mus_radius=radius, mus_prediction=prediction)

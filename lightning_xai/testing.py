@@ -1,5 +1,6 @@
 """The contract that every audit keeps on every task and modality, as a test that you can run on your own."""
 
+import math
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
@@ -33,7 +34,10 @@ MODALITY_ROWS: Mapping[Any, Callable[[], tuple[nn.Module, Callable[[int], Any]]]
     "table": lambda: (nn.Linear(6, 8), lambda n: torch.randn(n, 6)),
     "text": lambda: (
         _Words([nn.Embedding(20, 8)]),
-        lambda n: {"input_ids": torch.rand(n, 20).argsort(1)[:, :6], "attention_mask": torch.ones(n, 6).long()},
+        lambda n: {
+            "input_ids": torch.rand(n, 20).argsort(1)[:, :6],
+            "attention_mask": torch.ones(n, 6).long(),
+        },
     ),
 }
 # For each task: a head on those 8 numbers, and a function that draws n labels.
@@ -59,51 +63,38 @@ def check_audit(
         with torch.random.fork_rng([]), warnings.catch_warnings(), suppress(NotApplicable):
             warnings.simplefilter("ignore", UserWarning)
             torch.manual_seed(0)
-            adapter = Adapter(
-                lambda model, x: model[1:](model[0](**x) if isinstance(x, dict) else model[0](x)),
-                task=task,
-                modality=modality,
-            )
+            adapter = Adapter(_call, task=task, modality=modality)
             reports[task, modality] = _check(make, adapter, *modalities[modality](), *tasks[task]())
     assert reports, "The audit raises `NotApplicable` on every task and modality."
     return reports
 
 
-def _check(
-    make: Callable[[], Audit], adapter: Adapter, body: nn.Module, inputs: Any, head: nn.Module, labels: Any
-) -> Report:
-    where = f"On {adapter.task} of {adapter.modality}, the audit"
+def _call(model: nn.Sequential, inputs: Any) -> Tensor:
+    return model[1:](model[0](**inputs) if isinstance(inputs, dict) else model[0](inputs))
+
+
+def _roll(inputs: Any) -> Any:
+    return {k: v.roll(1, -1) for k, v in inputs.items()} if isinstance(inputs, dict) else inputs.roll(1, -1)
+
+
+def _check(make: Callable[[], Audit], adapter: Adapter, *row: Any) -> Report:
+    (body, inputs, head, labels), where = row, f"On {adapter.task} of {adapter.modality}, the audit"
     # In float64, so that rounding cannot pass for a dependence on batches.
     model = nn.Sequential(body, nn.Tanh(), head).double()
     clean, other = ([(inputs(count), labels(count))] for count in (SAMPLES, SAMPLES + 3))
-    roll = Transform(
-        lambda x: {k: v.roll(1, -1) for k, v in x.items()} if isinstance(x, dict) else x.roll(1, -1)
-    )
-    before, shifts = (
-        nn.utils.parameters_to_vector(model.parameters()),
-        {"rolled": roll, "other": Unpaired(other)},
-    )
+    shifts = {"rolled": Transform(_roll), "other": Unpaired(other)}
+    before = [weight.clone() for weight in model.parameters()]
     report = evaluate(model, clean, [make()], shifts, adapter, progress=False)
-    table, scalars = report.table(), report.scalars()
-    assert scalars, f"{where} gives no stat."
-    assert not ((table.low > table.value) | (table.high < table.value)).any(), (
-        f"{where} has a stat outside its interval."
-    )
-    untouched = torch.equal(before, nn.utils.parameters_to_vector(model.parameters()))
-    assert untouched and all(p.grad is None for p in model.parameters()), (
-        f"{where} changes the weights or their gradients."
-    )
+    assert report.scalars(), f"{where} gives no stat."
+    assert report.table().query("low > value or high < value").empty, f"{where} gives a wrong interval."
+    for weight, old in zip(model.parameters(), before, strict=True):
+        assert weight.equal(old) and weight.grad is None, f"{where} changes the weights or their gradients."
     # The smallest `chunk_size` among the audits of a pass holds for all of them.
     company = [make(), *default_callbacks(name="beside", max_samples=3, chunk_size=5)]
     again = evaluate(model, clean, company, shifts, adapter, progress=False).scalars()
-    moved = [
-        key
-        for key, value in scalars.items()
-        if not abs(again.get(key, torch.nan) - value) <= 1e-5 * (1 + abs(value))
-    ]
-    assert not moved, (
-        f"{where} gives other numbers in other batches, beside other audits, or when run again: {moved}."
-    )
+    for key, value in report.scalars().items():
+        same = math.isclose(again.get(key, math.nan), value, rel_tol=1e-5, abs_tol=1e-5)
+        assert same, f"{where} gives other numbers for {key} in other chunks, in company, or when run again."
     with tempfile.TemporaryDirectory() as folder:
         report.save(folder)
         assert Report.load(folder).sections == report.sections, f"{where} gives results that saving changes."

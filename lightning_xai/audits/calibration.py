@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -122,9 +123,8 @@ def _judged(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
 def _reliability(split: str, confidence: np.ndarray, correct: np.ndarray, count: int) -> Iterable[Curve]:
     bins = bin_of(confidence, count)
     if filled := [bins == number for number in np.unique(bins)]:
-        y, low, high, _ = map(
-            list, zip(*(intervals.share(correct[rows]) or () for rows in filled), strict=True)
-        )
+        shares: Any = [intervals.share(correct[rows]) for rows in filled]
+        y, low, high, _ = map(list, zip(*shares, strict=True))
         model = Series("model", [float(confidence[rows].mean()) for rows in filled], y, low, high)
         series = [model, Series("calibrated", [0.0, 1.0], [0.0, 1.0], control=True)]
         caption = "Points below the diagonal are overconfident, and points above it underconfident."
@@ -159,9 +159,8 @@ def _findings(summary: Summary) -> Iterable[Finding]:
     # A smaller split reads a higher ECE for that reason alone, so it must also pass its own floor.
     if worst := worst_of([s for s in worse if _miscalibrated(summary, s)], ".3f", badness=abs):
         yield Finding("warning", f"Calibration worsens on {worst.splits}: ECE reaches {worst.value}.")
-    if worst := worst_of(
-        [s for s in summary.across("confidence") if s.split in novel and above(s, 0.5)], ".0%", badness=abs
-    ):
+    sure = [s for s in summary.across("confidence") if s.split in novel and above(s, 0.5)]
+    if worst := worst_of(sure, ".0%", badness=abs):
         yield Finding(
             "warning",
             f"On {worst.splits} every prediction is wrong, since the classes are new, yet the model's "

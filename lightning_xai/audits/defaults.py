@@ -1,7 +1,7 @@
 from typing import Any
 
 from lightning_xai.audits.calibration import Calibration
-from lightning_xai.audits.drift.audit import AttributionDrift
+from lightning_xai.audits.drift import AttributionDrift
 from lightning_xai.audits.fidelity.audit import SurrogateFidelity
 from lightning_xai.audits.stability.audit import SoftStability
 from lightning_xai.trainer.callback import Audit

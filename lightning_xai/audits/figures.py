@@ -43,12 +43,10 @@ def predicted_classes(summary: Summary) -> Iterable[Grid]:
     names = summary.run.task.class_names
     if not names or not summary.first_to_show("predicted_classes"):
         return
-    predicted = {
-        split: rows["_prediction"][rows["_finite"]].astype(int) for split, rows in summary.shown.items()
-    }
-    shares = {
-        split: np.bincount(own, minlength=len(names)) / max(1, len(own)) for split, own in predicted.items()
-    }
+    shares = {}
+    for split, rows in summary.shown.items():
+        predicted = rows["_prediction"][rows["_finite"]].astype(int)
+        shares[split] = np.bincount(predicted, minlength=len(names)) / max(1, len(predicted))
     shown = np.sort(_largest(shares, CLASSES_SHOWN))
     caption = "The share of each split that is given each class. Look for a shift that piles up on a few."
     values: list[list[float | None]] = [[float(share[row]) for share in shares.values()] for row in shown]

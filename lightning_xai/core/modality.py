@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 Channels = Literal["first", "last", "none"]
 
 
+def arranged(native: Tensor, channels: Channels) -> Tensor:
+    if channels == "none":
+        return native.unsqueeze(1)
+    return native.movedim(-1, 1) if channels == "last" else native
+
+
 @dataclass(eq=False, repr=False)
 class Modality:
     """How inputs divide into n features that can be masked. A new modality writes the first six methods.
@@ -86,9 +92,7 @@ class Modality:
 
     def arrange(self, native: Tensor) -> Tensor:
         """From the model's axes to ours."""
-        if self.channels == "none":
-            return native.unsqueeze(1)
-        return native.movedim(-1, 1) if self.channels == "last" else native
+        return arranged(native, self.channels)
 
     def restore(self, values: Tensor) -> Tensor:
         """From our axes to the model's."""

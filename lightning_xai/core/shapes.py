@@ -135,12 +135,6 @@ class Section:
     failed: list[Failed] = field(default_factory=list)
 
     def add(self, shape: Shape) -> None:
-        lists: dict[type, list[Any]] = {
-            Stat: self.stats,
-            Curve: self.curves,
-            Grid: self.grids,
-            Example: self.examples,
-            Finding: self.findings,
-            Failed: self.failed,
-        }
-        lists[type(shape)].append(shape)
+        kinds = (Stat, Curve, Grid, Example, Finding, Failed)
+        lists: Any = (self.stats, self.curves, self.grids, self.examples, self.findings, self.failed)
+        lists[kinds.index(type(shape))].append(shape)

@@ -18,8 +18,6 @@ from lightning_xai.core.model.precision import Precision
 from lightning_xai.core.model.view import FasterView, OtherPath, Survey
 from lightning_xai.core.task import Task
 
-# The most by which one 16-bit gradient may be off. Along a path, about half of that averages out.
-REDUCED_ERROR = 0.12
 Mode = AbstractContextManager[Any]
 
 
@@ -44,7 +42,7 @@ class Subject:
     task: Task
 
     def __init__(
-        self, model: nn.Module, modality: Modality, precision: str | None, chunk_size: int | None, fast: bool
+        self, model: nn.Module, modality: Modality, precision: Any, chunk_size: int | None, fast: bool
     ) -> None:
         sample = modality.sample
         self.model, self.modality, self.device, self._fast = model, modality, sample.values.device, fast
@@ -97,22 +95,19 @@ class Subject:
         """The model's whole output, as it gives it."""
         dtype = precision.storage
         # The explained tensor is copied, since a model may work in place on it.
-        floats = {
-            k: v.to(dtype, copy=k == inputs.key) for k, v in inputs.tensors.items() if v.is_floating_point()
-        }
-        native = self.modality.native(inputs.with_tensors(floats))
-        cast: list[Mode] = (
-            [self._casts.setdefault(dtype, modes.cast(self._stored, dtype))] if dtype != self._stored else []
-        )
+        floats = {name: tensor for name, tensor in inputs.tensors.items() if tensor.is_floating_point()}
+        floats = {name: tensor.to(dtype, copy=name == inputs.key) for name, tensor in floats.items()}
+        native, active = self.modality.native(inputs.with_tensors(floats)), [*self._needed.values(), *more]
+        if dtype != self._stored:
+            active.insert(0, self._casts.setdefault(dtype, modes.cast(self._stored, dtype)))
         try:
             with ExitStack() as stack:
                 stack.enter_context(precision.active(self.device))
-                for mode in [*cast, *self._needed.values(), *more]:
+                for mode in active:
                     stack.enter_context(mode)
                 for layer, vectors in inputs.embedded.items():
-                    stack.enter_context(
-                        layer.register_forward_hook(lambda *_, v=vectors: v.to(dtype).clone())
-                    )
+                    hook = layer.register_forward_hook(lambda *_, v=vectors: v.to(dtype, copy=True))
+                    stack.enter_context(hook)
                 return self.forward(self.model, native)
         except RuntimeError as error:
             if "inference tensor" not in str(error).lower() or "thaw" in self._needed:
@@ -169,21 +164,9 @@ class Subject:
         return self._trial[2].kinked
 
     @cached_property
-    def bears_reduced_gradients(self) -> bool:
-        """Whether gradients in 16 bits stay near the exact ones. Some pretrained networks' are 50% off."""
-
-        def gradient(exact: bool) -> Tensor:
-            leaf = (self.leaf(self.sample).detach() / 2).requires_grad_()
-            with torch.enable_grad():
-                outputs = self.call(self.modality.with_leaf(self.sample, leaf), exact=exact)
-                return torch.autograd.grad(outputs.flatten(1)[:, 0].sum(), leaf)[0]
-
-        return self.precision.is_exact or _close(gradient(False), gradient(True), REDUCED_ERROR)
-
-    @cached_property
     def view(self) -> FasterView | None:
         """The fastest view that gives the model's own outputs and gradients, if one pays."""
-        if not self._fast or not view.pays(self.model, self.precision):
+        if not self._fast or not view.pays(self.model):
             return None
         outputs, gradient, survey = self._trial
         for channels_last in (True, False):

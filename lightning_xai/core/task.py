@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from lightning_xai.core.inputs import widen
+from lightning_xai.core.inputs import Inputs, widen
 from lightning_xai.metrics.intervals import Range
 from lightning_xai.metrics.quality import ACCURACY, Metric
 
@@ -72,9 +72,10 @@ class Task:
     def need_classes(self, measure: str) -> None:
         """Raise `NotApplicable` where predictions are not discrete."""
 
-    def read_target(self, target: Any, count: int) -> Tensor:
-        """The target that a user asked for, for each of `count` samples."""
-        target, limit = torch.as_tensor(target).flatten(), self.classes or self.width
+    def read_target(self, target: Any, inputs: Inputs) -> Tensor:
+        """The target that a user asked `explain` for, for each sample."""
+        target = torch.as_tensor(target, device=inputs.values.device).flatten()
+        count, limit = len(inputs), self.classes or self.width
         if len(target) not in (1, count) or ((target < 0) | (target >= limit) | (target % 1 != 0)).any():
             raise ValueError(
                 f"`target` must be a class from 0 to {limit - 1}, or one for each of the {count} samples."

@@ -60,11 +60,8 @@ class Adapter:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, type) and issubclass(value, base)):
                 checks.one_of(name, value, built_in)
-        if (
-            self.output
-            and isinstance(self.task, str)
-            and (self.output == "regression") != (self.task == "regression")
-        ):
+        regresses = [one == "regression" for one in (self.task, self.output) if isinstance(one, str)]
+        if any(regresses) and not all(regresses):
             raise ValueError(f"The adapter's `task={self.task!r}` contradicts its `output={self.output!r}`.")
         for name in ("class_names", "feature_names"):
             if isinstance(names := getattr(self, name), str):

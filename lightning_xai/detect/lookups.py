@@ -40,9 +40,8 @@ def _held_by(thing: Any) -> list[Any]:
         return list(islice(thing.values() if isinstance(thing, dict) else thing, MAX_ITEMS))
     if isinstance(thing, type | ModuleType | Tensor):
         return []
-    shared = {
-        k: v for k, v in vars(type(thing)).items() if not k.startswith("_") and not hasattr(v, "__get__")
-    }
+    public = {name: value for name, value in vars(type(thing)).items() if not name.startswith("_")}
+    shared = {name: value for name, value in public.items() if not hasattr(value, "__get__")}
     found = [v for k, v in (shared | getattr(thing, "__dict__", {})).items() if k not in BACK_REFERENCES]
     return [*found, type(thing).__getitem__] if isinstance(thing, torch.utils.data.Dataset) else found
 
@@ -52,11 +51,8 @@ def _reachable(*roots: Any) -> Iterator[Any]:
     queue = list(roots)
     seen: set[int] = set()
     for thing in queue:
-        if (
-            len(seen) < MAX_OBJECTS
-            and id(thing) not in seen
-            and not isinstance(thing, str | bytes | int | float | None)
-        ):
+        plain = isinstance(thing, str | bytes | int | float | None)
+        if not plain and id(thing) not in seen and len(seen) < MAX_OBJECTS:
             seen.add(id(thing))
             yield thing
             queue.extend(_held_by(thing))
@@ -77,12 +73,8 @@ def _stated(thing: Any, by_any_owner: bool) -> Normalisation | None:
         mean, std = getattr(thing, "mean", None), getattr(thing, "std", None)
     else:
         return None
-    if any(
-        not isinstance(value, float | Sequence | Tensor) and not hasattr(value, "shape")
-        for value in (mean, std)
-    ):
-        return None
-    return Normalisation(numbers(mean), numbers(std))
+    numeric = all(isinstance(value, float | Sequence) or hasattr(value, "shape") for value in (mean, std))
+    return Normalisation(numbers(mean), numbers(std)) if numeric else None
 
 
 def normalisation(loader: Any, datamodule: Any, values: Tensor) -> Normalisation | None:
@@ -95,11 +87,8 @@ def normalisation(loader: Any, datamodule: Any, values: Tensor) -> Normalisation
     candidates = [_stated(thing, False) for thing in _reachable(*direct)]
     if not unscaled:
         # Objects further off may hold a normalisation that these images have not been through.
-        candidates += [_stated(thing, False) for thing in _reachable(*roots)]
-        candidates += [
-            _stated(datamodule, True),
-            *(_stated(thing, False) for thing in _reachable(datamodule)),
-        ]
+        candidates += [*(_stated(thing, False) for thing in _reachable(*roots)), _stated(datamodule, True)]
+        candidates += [_stated(thing, False) for thing in _reachable(datamodule)]
     if found := next((known for known in candidates if known and known.explains(values)), None):
         return found
     if unscaled:
@@ -136,9 +125,8 @@ def names(attributes: Sequence[str], count: int, loader: Any, datamodule: Any) -
 def class_names(count: int, model: nn.Module, loader: Any, datamodule: Any) -> list[str]:
     tables = (getattr(getattr(part, "config", None), "id2label", None) for part in model.modules())
     table = next((t for t in tables if isinstance(t, dict) and set(t) == set(range(count))), {})
-    return names(("classes", "class_names"), count, loader, datamodule) or [
-        str(table[n]) for n in sorted(table)
-    ]
+    listed = names(("classes", "class_names"), count, loader, datamodule)
+    return listed or [str(table[number]) for number in sorted(table)]
 
 
 def tokenizer(stated: Any, model: nn.Module, loader: Any, datamodule: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_xai.core.checks import FORWARD_LINE, UNPACK_LINE
 from lightning_xai.core.inputs import Inputs, widen
-from lightning_xai.core.modality import Channels, Modality
+from lightning_xai.core.modality import Channels, Modality, arranged
 from lightning_xai.core.model.frozen import OpenCuts
 from lightning_xai.core.model.isolation import is_out_of_memory
 from lightning_xai.core.subject import Subject
@@ -54,34 +54,18 @@ class Detected(NamedTuple):
 
 
 def detect(
-    model: nn.Module, stated: Adapter, evidence: Evidence, precision: str | None, chunk_size: int | None
+    model: nn.Module, stated: Adapter, evidence: Evidence, precision: Any, chunk_size: int | None
 ) -> Detected:
     """Guess whatever the `stated` adapter leaves out. Call it inside `isolated`."""
     modality = modality_of(model, stated, evidence)
     subject = Subject(model, modality, precision, chunk_size, stated.faster_view)
-    axes, count = (outputs.stated_task(stated) or Task).axes, len(subject.sample)
-
-    found = outputs.candidates(_find_call(subject, stated), count, axes, stated.head)
-    if len(found) > 1 and subject.sample.values.is_floating_point():
-        # Which output feeds which shows in the graph, and a frozen model builds none by itself.
-        traced = subject.sample.with_values(subject.sample.values.detach().requires_grad_())
-        with torch.enable_grad(), suppress(RuntimeError):
-            found = outputs.candidates(
-                subject.run(traced, subject.precision.exact, OpenCuts(model)), count, axes
-            )
-    head, notes = outputs.likeliest_head(found, count, outputs.likely_widths(evidence.labels))
-    subject.head = partial(outputs.pick, head)
-    with torch.enable_grad():
-        seen = widen(found[head]).reshape(count, -1) if axes == 1 else widen(found[head])
-
+    head, seen, notes = _find_head(subject, stated, evidence.labels)
     task = outputs.task_of(stated, seen.shape[1], evidence.labels, evidence.if_one_output)
-    subject.task = task(seen.shape[1:])
-    more = partial(subject.outputs, modality.sample, exact=True)
+    subject.head, subject.task = partial(outputs.pick, head), task(seen.shape[1:])
+    more, classes = partial(subject.outputs, modality.sample, exact=True), subject.task.classes
     output = stated.output or outputs.output_of(task, seen, more, evidence.training)
-    found_names = partial(
-        lookups.class_names, subject.task.classes, model, evidence.loader, evidence.datamodule
-    )
-    names = _counted("class_names", stated.class_names, subject.task.classes) or found_names()
+    names = _counted("class_names", stated.class_names, classes)
+    names = names or lookups.class_names(classes, model, evidence.loader, evidence.datamodule)
     subject.task = task(seen.shape[1:], output, names)
 
     if evidence.loader is not None and evidence.inputs.values.dtype == torch.uint8 and stated.forward is None:
@@ -94,8 +78,6 @@ def detect(
         forward=subject.forward,
         unpack=stated.unpack or usual_parts,
         output=output,
-        mean=getattr(modality.normalisation, "mean", None),
-        std=getattr(modality.normalisation, "std", None),
         task=task.name if task in TASKS.values() else task,
         modality=modality.name if type(modality) in MODALITIES.values() else type(modality),
         head=head,
@@ -103,8 +85,24 @@ def detect(
         class_names=subject.task.class_names or None,
         feature_names=modality.feature_names or None,
         tokenizer=modality.tokenizer,
+        **vars(modality.normalisation) if modality.normalisation else {},
     )
     return Detected(filled, subject, notes)
+
+
+def _find_head(subject: Subject, stated: Adapter, labels: Tensor | None) -> tuple[Any, Tensor, list[str]]:
+    """The key of the audited output, that output on the subject's sample, and any doubt about the choice."""
+    axes, count = (outputs.stated_task(stated) or Task).axes, len(subject.sample)
+    with torch.enable_grad():
+        found = outputs.candidates(_find_call(subject, stated), count, axes, stated.head)
+        if len(found) > 1 and subject.sample.values.is_floating_point():
+            # Which output feeds which shows in the graph, and a frozen model builds none by itself.
+            traced = subject.sample.with_values(subject.sample.values.detach().requires_grad_())
+            with suppress(RuntimeError):
+                whole = subject.run(traced, subject.precision.exact, OpenCuts(subject.model))
+                found = outputs.candidates(whole, count, axes)
+        head, notes = outputs.likeliest_head(found, count, outputs.likely_widths(labels))
+        return head, widen(found[head].reshape(count, -1) if axes == 1 else found[head]), notes
 
 
 def modality_of(model: nn.Module, stated: Adapter, evidence: Evidence) -> Modality:
@@ -118,31 +116,25 @@ def modality_of(model: nn.Module, stated: Adapter, evidence: Evidence) -> Modali
         kind = Image if values.ndim == 4 or square else Text if text else Table
     channels = stated.channels or (_channels(values) if issubclass(kind, Image) else "first")
     modality = kind(evidence.inputs, evidence.clean, channels, normalisation=stated.normalisation)
-    if (issubclass(kind, Image) and values.ndim + (channels == "none") != 4) or (
-        issubclass(kind, Text) and not ids
-    ):
+    images = values.ndim == (3 if channels == "none" else 4)
+    if (issubclass(kind, Image) and not images) or (issubclass(kind, Text) and not ids):
         raise ValueError(
             f"The inputs are {values.dtype} of shape {tuple(values.shape)}, which is not {kind.name} data. "
             "Images are (B, C, H, W), (B, H, W, C) or (B, H, W), and texts are (B, n) integer ids. "
             "Correct the adapter's `modality` or `channels`."
         )
     if isinstance(modality, Image) and modality.normalisation is None:
-        if evidence.around_hooks:
-            modality.normalisation = lookups.hooks_normalisation(
-                *owners, *map(_channels_first, evidence.around_hooks())
-            )
-        modality.normalisation = modality.normalisation or lookups.normalisation(
-            *owners, modality.sample.values
-        )
+        # A batch hook may move the channels, so each side of it is arranged by itself.
+        sides = [arranged(side, _channels(side)) for side in (evidence.around_hooks or tuple)()]
+        hooked = lookups.hooks_normalisation(*owners, *sides) if sides else None
+        modality.normalisation = hooked or lookups.normalisation(*owners, modality.sample.values)
     if isinstance(modality, Text):
         modality.tokenizer = lookups.tokenizer(stated.tokenizer, model, *owners)
     if isinstance(modality, Table):
         width = prod(modality.shape)
-        modality.feature_names = (
-            _counted("feature_names", stated.feature_names, width)
-            or lookups.names(("feature_names", "columns"), width, *owners)
-            or [f"column {number}" for number in range(width)]
-        )
+        names = _counted("feature_names", stated.feature_names, width)
+        names = names or lookups.names(("feature_names", "columns"), width, *owners)
+        modality.feature_names = names or [f"column {number}" for number in range(width)]
     return modality
 
 
@@ -150,11 +142,6 @@ def _channels(images: Tensor) -> Channels:
     if images.ndim != 4:
         return "none"
     return "last" if images.shape[3] in (1, 3, 4) and min(images.shape[1:3]) > 4 else "first"
-
-
-def _channels_first(images: Tensor) -> Tensor:
-    """A batch hook may move the channels, so each side of it is read by itself."""
-    return Image(Inputs({}), channels=_channels(images)).arrange(images)
 
 
 def _counted(field: str, names: Sequence[str] | None, count: int) -> Sequence[str] | None:
@@ -169,8 +156,7 @@ def _find_call(subject: Subject, stated: Adapter) -> Any:
     for call in ways_to_call(subject.model, stated.forward, subject.sample):
         subject.forward = call
         try:
-            with torch.enable_grad():
-                return subject.run(subject.sample, subject.precision.exact)
+            return subject.run(subject.sample, subject.precision.exact)
         except Exception as error:
             if is_out_of_memory(error):
                 raise

@@ -32,11 +32,8 @@ def pick(head: Any, output: Any) -> Tensor:
         return output
     if not isinstance(output, Tensor):
         with suppress(AttributeError, LookupError, TypeError):
-            return (
-                output[head]
-                if isinstance(output, Mapping) or isinstance(head, int)
-                else getattr(output, head)
-            )
+            indexed = isinstance(output, Mapping) or isinstance(head, int)
+            return output[head] if indexed else getattr(output, head)
     choices = ", ".join(repr(key) for key in _fields(output))
     raise ValueError(f"The model's output has no {head!r}. Give the adapter's `head` one of: {choices}.")
 
@@ -62,9 +59,8 @@ def likeliest_head(rows: Mapping[Any, Tensor], count: int, widths: Collection[in
     """The key of the prediction among the `candidates`, and a note if another would fit too."""
     width = {key: value.numel() // count for key, value in rows.items()}
     # A confidence is also computed from the logits, but has one column and is no layer's output.
-    heads = [key for key in rows if width[key] > 1 or ends_in_affine_layer(rows[key], "Sigmoid")] or list(
-        rows
-    )
+    heads = [key for key in rows if width[key] > 1 or ends_in_affine_layer(rows[key], "Sigmoid")]
+    heads = heads or list(rows)
     keys = [key for key in heads if not any(_feeds(rows[key], rows[head]) for head in heads)]
     keys = [key for key in keys if width[key] in widths] or keys
     note = (
@@ -92,23 +88,17 @@ def likely_widths(labels: Tensor | None) -> set[int]:
 
 
 def stated_task(stated: Adapter) -> type[Task] | None:
-    if stated.task is None:
-        return (
-            None if stated.output is None else Regression if stated.output == "regression" else Classification
-        )
-    return TASKS[stated.task] if isinstance(stated.task, str) else stated.task
+    implied = "regression" if stated.output == "regression" else "classification"
+    task = stated.task or (implied if stated.output else None)
+    return TASKS[task] if isinstance(task, str) else task
 
 
 def task_of(
     stated: Adapter, width: int, labels: Tensor | None, if_one_output: type[Task] | None
 ) -> type[Task]:
     task, rows = stated_task(stated), None if labels is None else labels.reshape(len(labels), -1)
-    if (
-        task in (None, Classification)
-        and rows is not None
-        and width <= 2
-        and set(rows.unique().tolist()) == {-1, 1}
-    ):
+    signs = rows is not None and width <= 2 and set(rows.unique().tolist()) == {-1, 1}
+    if signs and task in (None, Classification):
         raise ValueError(
             "The labels are -1 and 1. Map two classes to 0 and 1 with "
             "`adapter=Adapter(unpack=lambda batch: (batch[0], batch[1] > 0))`, "

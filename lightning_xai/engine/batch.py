@@ -19,16 +19,15 @@ from lightning_xai.tasks import Classification
 
 @contextmanager
 def probe_of(
-    model: nn.Module, native: Any, if_one_output: type[Task] = Classification, **settings: Any
+    model: nn.Module, native: Any, given: Settings | None = None, if_one_output: type[Task] = Classification
 ) -> Iterator[Probe]:
-    """The batch as a probe, with the model isolated. `settings` are some of an audit's common ones."""
-    given, inputs = Settings(**settings), as_inputs(native)
+    """The batch as a probe, with the model isolated."""
+    given, inputs = given or Settings(), as_inputs(native)
     if not len(inputs):
         raise ValueError("`inputs` is an empty batch.")
-    device, precision = device_of(model, inputs.values.device), given.precision and str(given.precision)
+    device = device_of(model, inputs.values.device)
     with isolated(model, device):
+        # Read again, so that tensors from inference mode are copied outside it.
         evidence = Evidence(as_inputs(native).to(device), if_one_output=if_one_output)
-        subject = detect(
-            model, given.adapter or Adapter(), evidence, precision or None, given.chunk_size
-        ).subject
-        yield Probe(subject, subject.modality.sample, given.seed or 0)
+        found = detect(model, given.adapter or Adapter(), evidence, given.precision, given.chunk_size)
+        yield Probe(found.subject, found.subject.modality.sample, given.seed or 0)

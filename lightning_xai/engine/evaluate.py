@@ -18,6 +18,7 @@ from lightning_xai.detect.adapter import Adapter
 from lightning_xai.engine.audit import BaseAudit
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.runtime import Runtime
+from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.source import ProbeSource
 from lightning_xai.reporting.report import Report
 
@@ -41,9 +42,8 @@ def audit_all(
     shifts: Mapping[str, Shift] | None,
     adapter: Adapter | None,
     runtime: Runtime,
-    rehearsal: bool = False,
 ) -> Report:
-    """A rehearsal checks every setting on a few samples, and its report holds only the notes."""
+    """`data`, `shifts` and `adapter` serve the audits that have none of their own."""
     report, frames, start = Report(), [], time.perf_counter()
     # Audits share a pass when they have the same loader, adapter, seed and precision.
     groups: dict[tuple[int, Adapter, int, Any], list[BaseAudit]] = {}
@@ -54,25 +54,17 @@ def audit_all(
     def work() -> None:
         runtime.ranks.share_buffers(model)
         for (_, stated, seed, precision), group in groups.items():
-            counts = [
-                min(a.max_samples or a.default_samples, runtime.most_samples or sys.maxsize) for a in group
-            ]
-            source = ProbeSource(
-                model,
-                data if group[0].data is None else group[0].data,
-                stated,
-                runtime,
-                seed=seed,
-                precision=precision,
-                chunk_size=min((audit.chunk_size for audit in group if audit.chunk_size), default=None),
-                count=max(counts),
-                rehearsal=rehearsal,
-            )
-            one = Pass(source)
+            most = runtime.most_samples or sys.maxsize
+            counts = [min(audit.max_samples or audit.default_samples, most) for audit in group]
+            loader = data if group[0].data is None else group[0].data
+            common = Settings(data=loader, adapter=stated, seed=seed, precision=precision)
+            smallest = min((audit.chunk_size for audit in group if audit.chunk_size), default=None)
+            common.adopt(chunk_size=smallest, max_samples=max(counts))
+            one = Pass(source := ProbeSource(model, common, runtime))
             for audit, count in zip(group, counts, strict=True):
                 one.admit(audit, shifts if audit.shifts is None else audit.shifts, count)
             one.open()
-            if rehearsal:
+            if runtime.rehearsal:
                 one.rehearse()
             else:
                 sections, samples = one.complete()

@@ -1,7 +1,7 @@
 """The few samples of each split that a report shows."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -25,20 +25,15 @@ class Examples:
             group, ranks, build = probe.offers.pop(0)
             kept = self.kept[group, probe.split]
             for row in np.lexsort((probe.index, ranks))[:quota].tolist():
-                if np.isfinite(ranks[row]) and (
-                    len(kept) < quota or (ranks[row], probe.index[row]) < _order(kept[-1])
-                ):
+                has_room = len(kept) < quota or (ranks[row], probe.index[row]) < _order(kept[-1])
+                if has_room and np.isfinite(ranks[row]):
                     kept[:] = sorted([*kept, build(row)], key=_order)[:quota]
 
 
-def merged(ranks: Iterable[Examples]) -> list[Example]:
-    whole = Examples({})
-    for own in ranks:
-        for key, examples in own.kept.items():
-            whole.kept[key] = sorted(whole.kept[key] + examples, key=_order)[
-                : own.quota.get(key[1], PER_SPLIT)
-            ]
-    return [example for examples in whole.kept.values() for example in examples]
+def merged(ranks: list[Examples]) -> Iterator[Example]:
+    for key in dict.fromkeys(key for own in ranks for key in own.kept):
+        examples = sorted((example for own in ranks for example in own.kept[key]), key=_order)
+        yield from examples[: ranks[0].quota.get(key[1], PER_SPLIT)]
 
 
 def _order(example: Example) -> tuple[float, int]:

@@ -43,10 +43,8 @@ class Pass:
     def admit(self, audit: BaseAudit, shifts: Mapping[str, Shift] | None, count: int) -> None:
         source, modality = self.source, self.source.subject.modality
         if shifts is None:
-            defaults = modality.default_shifts(source.note)
-            shifts = {
-                name: Corruption(one) if isinstance(one, str) else one for name, one in defaults.items()
-            }
+            defaults = modality.default_shifts(source.note).items()
+            shifts = {name: Corruption(one) if isinstance(one, str) else one for name, one in defaults}
         run = Run(source, count, ladder.with_floor(shifts, modality.normalisation is not None))
         try:
             audit.prepare(run)
@@ -57,15 +55,13 @@ class Pass:
             return
         source.shared += [(explainer, count) for explainer in audit.active if shares_pass(explainer)]
         # One example of each corruption is enough.
-        job = Job(
-            audit, run, Examples({name: int(at == 3) for name, (_, at) in ladder.rungs(shifts).items()})
-        )
-        self.limits[None][job] = count
+        quota = {name: int(severity == 3) for name, (_, severity) in ladder.rungs(shifts).items()}
+        self.limits[None][job := Job(audit, run, Examples(quota))] = count
         for name, shift in run.shifts.items():
-            split = next(
-                (s for s in self.limits if s and (s.name, s.shift) == (name, shift)), Split(name, shift)
+            known = (split for split in self.limits if split and (split.name, split.shift) == (name, shift))
+            self.limits.setdefault(next(known, Split(name, shift)), {})[job] = (
+                run.twins if shift.paired else count
             )
-            self.limits.setdefault(split, {})[job] = run.twins if shift.paired else count
 
     def open(self) -> None:
         if not self.limits[None]:
@@ -94,12 +90,12 @@ class Pass:
         for job, *parts in sorted(zip(jobs, *ranks, strict=True), key=lambda entry: -entry[0].run.count):
             rows = {name: joined(own[name] for own, _ in parts) for name in (CLEAN, *job.run.shifts)}
             sections.append(section := _section(job.audit, Summary(job.run, rows, shown)))
-            section.examples[:0] = merged(examples for _, examples in parts)
+            section.examples[:0] = merged([examples for _, examples in parts])
             frames[job] = long_form(job.audit.name, rows)
         return sections, [frame for job in jobs for frame in frames[job]]
 
     def _observe(self) -> None:
-        source = self.source
+        source, splits = self.source, list(filter(None, self.limits))
         # Each audit of each split counts alike in the bar, since those with few samples are the slow ones.
         work = sum(
             sum(map(len, source.positions((split and split.samples) or source.clean, limit))) / limit
@@ -107,9 +103,7 @@ class Pass:
             for limit in limits.values()
         )
         with source.runtime.progress() as advance:
-            for split, probe in probes(
-                source, list(filter(None, self.limits)), max(self.limits[None].values())
-            ):
+            for split, probe in probes(source, splits, max(self.limits[None].values())):
                 limits = self.limits[split]
                 due = {job: probe.within(limit) for job, limit in limits.items() if probe.position[0] < limit}
                 _trace(due)
@@ -139,11 +133,8 @@ def _section(audit: BaseAudit, summary: Summary) -> Section:
     }
     section = Section(audit.name, audit.title or type(audit).__name__, audit.guide, headline, settings)
     laddered = ladder.summarise(stats, summary.ladder, section.title, headline, audit.over_ladder)
-    for shape in [
-        *laddered,
-        *(shape for shape in shapes if not isinstance(shape, Stat)),
-        *summary.non_finite(),
-    ]:
+    others = [shape for shape in shapes if not isinstance(shape, Stat)]
+    for shape in [*laddered, *others, *summary.non_finite()]:
         section.add(shape)
     summary.stats = {(stat.split, stat.explainer, stat.stat): stat for stat in section.stats}
     for shape in audit.describe(summary):

@@ -30,7 +30,7 @@ class Run:
         self.model, self.task, self.modality = source.model, self.subject.task, self.subject.modality
         self.loader, self.total, self.seed = source.loader, len(source.clean), source.seed
         self.count, self.twins, self.shifts = count, count, dict(shifts)
-        self.runtime, self.rehearsal, self._source = source.runtime, source.rehearsal, source
+        self.runtime, self.rehearsal, self._source = source.runtime, source.runtime.rehearsal, source
 
     @property
     def probe(self) -> Probe:

@@ -20,6 +20,7 @@ class Runtime:
     Attributes:
         transfer: Takes a batch and its loader to what a validation step would be given.
         training: Whether the weights are still changing.
+        rehearsal: Whether only to try every setting on a few samples. The report then holds only notes.
         most_samples: A cap on every audit, for a quick trial run.
         most_batches: How far validation reads a stream, which may never end.
     """
@@ -31,6 +32,7 @@ class Runtime:
     ranks: Ranks = field(default_factory=Ranks)
     progress: Bar = hidden
     training: bool = False
+    rehearsal: bool = False
     most_samples: int | None = None
     most_batches: int | None = None
     train_loader: Callable[[], Any] | None = None
@@ -49,16 +51,14 @@ def transfer_hooks(
         return None
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
     def transfer(batch: Any, loader: Any) -> Any:
         before, move, after = (model if owner is None else owner for owner in owners)
         number = next((i for i, known in enumerate(loaders) if known is loader), 0)
         # Copied, since a hook may work in place on a batch that the user keeps.
-        batch = apply_to_collection(
-            batch,
-            Tensor,
-            lambda t: t.to(dtype if t.is_floating_point() else t.dtype, copy=True),
-            allow_frozen=True,
-        )
+        batch = apply_to_collection(batch, Tensor, copy, allow_frozen=True)
         with stand_in_trainer(model):
             batch = before.on_before_batch_transfer(batch, number)  # type: ignore[operator]
             batch = move.transfer_batch_to_device(batch, device, number)  # type: ignore[operator]

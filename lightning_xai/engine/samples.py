@@ -133,17 +133,9 @@ class Indexed(Samples):
         workers = min(self.loader.num_workers // share, len(keys) - 1)
         if workers < 1 and not (self.loader.worker_init_fn and self.loader.num_workers):
             return (dataset[batch] for batch in keys)
-        return iter(
-            data.DataLoader(
-                dataset,
-                batch_size=None,
-                sampler=keys,
-                collate_fn=_as_it_is,
-                num_workers=max(workers, 1),
-                worker_init_fn=self.loader.worker_init_fn,
-                multiprocessing_context=self.loader.multiprocessing_context,
-            )
-        )
+        same = {name: getattr(self.loader, name) for name in ("worker_init_fn", "multiprocessing_context")}
+        options = {"collate_fn": _as_it_is, "num_workers": max(workers, 1), **same}
+        return iter(data.DataLoader(dataset, batch_size=None, sampler=keys, **options))
 
     def batches(self, positions: Sequence[np.ndarray], share: int = 1) -> Iterator[Batch]:
         for position, raw in zip(positions, self._raw(positions, share), strict=True):

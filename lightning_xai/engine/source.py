@@ -1,6 +1,7 @@
 """One model on one clean loader: it opens loaders, has the model detected, and makes probes."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from lightning_xai.detect.model import Evidence, detect
 from lightning_xai.engine.rows import Rows, joined, to_rows
 from lightning_xai.engine.runtime import Runtime
 from lightning_xai.engine.samples import Batch, Indexed, Samples, is_indexable, shard
+from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.streams import STREAM_LIMIT, Streamed
 
 # The clean samples from which labels, tokens and normalisation are detected.
@@ -27,37 +29,30 @@ HELD_BYTES = 2**26
 
 
 class ProbeSource:
-    def __init__(
-        self,
-        model: nn.Module,
-        loader: Iterable[Any],
-        stated: Adapter,
-        runtime: Runtime,
-        *,
-        seed: int,
-        precision: str | None,
-        chunk_size: int | None,
-        count: int,
-        rehearsal: bool,
-    ) -> None:
-        self.model, self.loader, self.stated, self.runtime = model, loader, stated, runtime
-        self.seed, self.rehearsal = seed, rehearsal
+    """`given` holds the settings that the audits of this pass have in common."""
+
+    def __init__(self, model: nn.Module, given: Settings, runtime: Runtime) -> None:
+        self.model, self.loader, self.runtime = model, given.data, runtime
+        self.stated, self.seed = given.adapter or Adapter(), given.seed or 0
         self.notes: list[str] = []
         self.shared: list[tuple[OnePassExplainer, int]] = []
         self._held: list[Probe] = []
         self._known_outputs: dict[int, tuple[Tensor, Tensor]] = {}
-        self.clean = clean = self.open(loader, CLEAN, max(count, FIRST), like_clean=True)
+        self.clean = clean = self.open(
+            self.loader, CLEAN, max(given.max_samples or 0, FIRST), like_clean=True
+        )
         self.first = clean.first(FIRST)
         evidence = Evidence(
             self.first.inputs,
             batches.checked_labels(self.first.labels, len(self.first.inputs)),
             clean=lambda count: clean.first(count).inputs,
-            loader=loader,
+            loader=self.loader,
             datamodule=runtime.datamodule,
             around_hooks=self._around_hooks if runtime.transfer else None,
             training=runtime.training,
         )
-        self.adapter, self.subject, notes = detect(model, stated, evidence, precision, chunk_size)
+        found = detect(model, self.stated, evidence, given.precision, given.chunk_size)
+        self.adapter, self.subject, notes = found
         self.notes += notes
         # Labels that do not fit the model are refused here, before any audit starts.
         self.make_probe(self.first)
@@ -80,17 +75,12 @@ class ProbeSource:
 
     def open(self, loader: Iterable[Any], split: str, count: int, like_clean: bool = False) -> Samples:
         """Unrelated data gets another order than the clean data's, in case its rows are twins after all."""
-        order = (
-            loader,
-            lambda batch: self._read(batch, loader),
-            self.seed,
-            "clean" if like_clean else "other",
-        )
+        order = loader, partial(self._read, loader=loader), self.seed, "clean" if like_clean else "other"
         samples: Samples
         if is_indexable(loader):
             samples = Indexed(*order)  # type: ignore[arg-type]
         else:
-            count, limit = (FIRST, FIRST) if self.rehearsal else (count, STREAM_LIMIT)
+            count, limit = (FIRST, FIRST) if self.runtime.rehearsal else (count, STREAM_LIMIT)
             most_batches = self.runtime.most_batches
             if split != CLEAN and like_clean:
                 # Twins are read exactly as far as the clean samples.
@@ -100,7 +90,7 @@ class ProbeSource:
             raise ValueError(
                 f"The loader of {split!r} gave no samples. It is empty, or an iterator that is used up."
             )
-        if samples.cut_short and not self.rehearsal:
+        if samples.cut_short and not self.runtime.rehearsal:
             self.note(f"{split!r} is a stream, and its samples were drawn from its first {samples.total:,}.")
         return samples
 
@@ -116,10 +106,8 @@ class ProbeSource:
         subject, labels = self.subject, batch.labels if shift is None or shift.labelled else None
         if (labels := batches.checked_labels(labels, len(batch.inputs))) is not None:
             labels = subject.task.read_labels(labels, split)
-        inputs = subject.modality.prepare(batch.inputs)
-        return Probe(
-            subject, inputs, self.seed, batch.index, batch.position, labels, split, shift, clean, self.shared
-        )
+        inputs, samples = subject.modality.prepare(batch.inputs), (self.seed, batch.index, batch.position)
+        return Probe(subject, inputs, *samples, labels, split, shift, clean, self.shared)
 
     def positions(self, samples: Samples, count: int) -> list[np.ndarray]:
         return shard(min(count, len(samples)), self.batch_size, self.runtime.ranks)

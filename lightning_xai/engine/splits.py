@@ -29,13 +29,13 @@ class Split:
             )
         if isinstance(self.shift, Loaded):
             self.samples = source.open(self.shift.loader, self.name, max(count, FIRST), self.shift.paired)
-            if source.rehearsal and (self.samples.cut_short or source.clean.cut_short):
+            if source.runtime.rehearsal and (self.samples.cut_short or source.clean.cut_short):
                 return
             if self.shift.paired and self.samples.total != source.clean.total:
                 raise self._misaligned(
                     f"it has {self.samples.total:,} samples and the clean one {source.clean.total:,}"
                 )
-        if source.rehearsal:
+        if source.runtime.rehearsal:
             clean = source.make_probe(source.first)
             batch = None if self.samples is None else self.samples.first(FIRST)
             source.subject.outputs(self.probe(source, clean if batch else clean.head(2), batch).inputs[:1])
@@ -62,18 +62,14 @@ class Split:
 def probes(source: ProbeSource, splits: list[Split], count: int) -> Iterator[tuple[Split | None, Probe]]:
     """Batches are the outer loop and shifts the inner: one clean map serves every twin and is dropped."""
     loaded = {split: split.samples for split in splits if split.samples is not None}
-    feeds = {
-        split: own.batches(source.positions(own, split.count), len(loaded)) for split, own in loaded.items()
-    }
+    feeds = {s: own.batches(source.positions(own, s.count), len(loaded)) for s, own in loaded.items()}
     cleans = source.clean_probes(count)
     while True:
         clean, busy = next(cleans, None), False
         if clean is not None:
             yield None, (clean := clean.within(count))
         for split in splits:
-            twin = (
-                clean.within(split.count) if clean is not None and clean.position[0] < split.count else None
-            )
+            twin = clean.within(split.count) if clean and clean.position[0] < split.count else None
             batch = next(feeds[split], None) if split in feeds else None
             if batch is not None or (split not in feeds and twin is not None):
                 busy = True

@@ -44,14 +44,12 @@ class Summary:
         return first
 
     def non_finite(self) -> Iterator[Shape]:
-        counts = {
-            split: count for split, rows in self.rows.items() if (count := int((~rows["_finite"]).sum()))
-        }
-        for split, count in counts.items():
-            yield Stat(
-                split, "", "non_finite", count, n=len(self.rows[split]["_finite"]), logged=split in self.shown
-            )
-        if where := [f'{count} in "{split}"' for split, count in counts.items()]:
+        where = []
+        for split, rows in self.rows.items():
+            if count := int((~rows["_finite"]).sum()):
+                yield Stat(split, "", "non_finite", count, n=len(rows["_finite"]), logged=split in self.shown)
+                where.append(f'{count} in "{split}"')
+        if where:
             where[5:] = [f"and some in {len(where) - 5} more splits"] * (len(where) > 5)
             text = "Samples with a NaN or an infinity in their input or output were left out: "
             text += f"{', '.join(where)}."

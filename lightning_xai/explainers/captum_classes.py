@@ -8,31 +8,12 @@ import captum.attr
 
 # Arguments that we supply, or that would make the result something other than one map for each sample.
 RESERVED = (
-    "forward_func",
-    "model",
-    "device_ids",
-    "inputs",
-    "target",
-    "additional_forward_args",
-    "return_convergence_delta",
-    "return_input_shape",
-    "attribute_to_layer_input",
-)
+    "forward_func model device_ids inputs target additional_forward_args return_convergence_delta "
+    "return_input_shape attribute_to_layer_input"
+).split()
 # These take a set of baselines for each sample, where the others take one.
-BASELINE_SETS = (
-    captum.attr.DeepLiftShap,
-    captum.attr.GradientShap,
-    captum.attr.LayerGradientShap,
-    captum.attr.NeuronDeepLiftShap,
-    captum.attr.NeuronGradientShap,
-)
-RELU_RULES = (
-    captum.attr.Deconvolution,
-    captum.attr.GuidedBackprop,
-    captum.attr.GuidedGradCam,
-    captum.attr.NeuronDeconvolution,
-    captum.attr.NeuronGuidedBackprop,
-)
+BASELINE_SETS = "DeepLiftShap GradientShap LayerGradientShap NeuronDeepLiftShap NeuronGradientShap".split()
+RELU_RULES = "Deconvolution GuidedBackprop GuidedGradCam NeuronDeconvolution NeuronGuidedBackprop".split()
 
 
 def attribution_class(method: str | type) -> Any:

@@ -73,16 +73,16 @@ class Captum(Explainer):
     def _core(self) -> "Captum":
         return self.init.get(WRAPPED, self)
 
-    def _is(self, *kinds: type) -> bool:
-        return issubclass(self._core.method, kinds)
+    def _is(self, *kinds: str) -> bool:
+        return issubclass(self._core.method, tuple(getattr(captum.attr, kind) for kind in kinds))
 
     @property
     def spatial(self) -> bool:  # type: ignore[override]
-        return self._is(captum.attr.LayerAttribution)
+        return self._is("LayerAttribution")
 
     def check(self, probe: Probe) -> None:
         subject, name = probe.subject, self._core.method.__name__
-        if self._is(captum.attr.GradientAttribution):
+        if self._is("GradientAttribution"):
             subject.need_gradients()
         if self._is(*RELU_RULES) and not any(isinstance(m, nn.ReLU) for m in subject.model.modules()):
             raise NotApplicable(f"{name} changes `nn.ReLU` modules, and this model has none. Use `saliency`.")
@@ -97,9 +97,7 @@ class Captum(Explainer):
             raise TypeError(f"`layer` must be one submodule or its name, not {type(layer).__name__}.")
         # A layer with an output for each position of a sequence needs no grid, except for Grad-CAM.
         sequence = subject.modality.present(subject.sample) is not None
-        if not self._is(captum.attr.NeuronAttribution) and (
-            not sequence or self._is(captum.attr.LayerGradCam, captum.attr.GuidedGradCam)
-        ):
+        if not self._is("NeuronAttribution") and (not sequence or self._is("LayerGradCam", "GuidedGradCam")):
             return layers_of(subject).chosen(layer)
         if layer is None:
             raise ValueError(f'{name} needs a layer here: add `init={{"layer": "its name"}}`.')
@@ -110,11 +108,11 @@ class Captum(Explainer):
         grid = layer if isinstance(layer, Layer) else None
         if grid and grid.layout.tokens:
             check_size(inputs.values, probe.modality.grid)
-        at_leaf = self._is(captum.attr.GradientAttribution) and not self.spatial
+        at_leaf = self._is("GradientAttribution") and not self.spatial
         hooked = layer is not None or "model" in arguments(self._core.method)
         shown = CaptumModel(probe, target, grid, at_leaf, hooked)
         # Given several samples, `LayerFeatureAblation` mixes up which copy belongs to which.
-        batches = not self._is(captum.attr.LayerFeatureAblation)
+        batches = not self._is("LayerFeatureAblation")
         values = subject.leaf(inputs) if at_leaf else inputs.values
         parts, done, step = [], 0, 1
         with keeping_random_state(subject.device), subject.without_tf32(), warnings.catch_warnings():
@@ -140,7 +138,7 @@ class Captum(Explainer):
     def _built(self, shown: CaptumModel, layer: Any) -> Any:
         if self._core is not self:
             return self.method(**self.init | {WRAPPED: self._core._built(shown, layer)})
-        if isinstance(layer, LayerProxy) and self._is(captum.attr.LRP):
+        if isinstance(layer, LayerProxy) and self._is("LRP"):
             layer.rule = lrp_epsilon_rule()
         return self.method(shown, **self.init | ({} if layer is None else {"layer": layer}))
 
@@ -148,7 +146,7 @@ class Captum(Explainer):
         """The arguments of `attribute` for some of the samples."""
         takes = arguments(self._core.method.attribute)
         native = probe.modality.restore(values[rows]).requires_grad_(
-            values.is_floating_point() and self._is(captum.attr.GradientAttribution)
+            values.is_floating_point() and self._is("GradientAttribution")
         )
         supplied: dict[str, Any] = {
             "target": 0,
@@ -162,7 +160,7 @@ class Captum(Explainer):
             given["baselines"] = self._baselines(probe, values[rows], rows, given.get("baselines"))
         if isinstance(word := self.call.get("feature_mask"), str):
             given["feature_mask"] = _patch_numbers(probe, word)
-        if self._is(captum.attr.ShapleyValues):
+        if self._is("ShapleyValues"):
             mask = given.get("feature_mask")
             if (count := native[0].numel() if mask is None else len(mask.unique())) > MAX_EXACT_FEATURES:
                 raise NotApplicable(

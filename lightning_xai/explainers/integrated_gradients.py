@@ -1,11 +1,19 @@
+from contextlib import nullcontext
+from typing import Any
+
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.polynomial import legendre
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from lightning_xai.core import checks
 from lightning_xai.core.explainer import Explainer
+from lightning_xai.core.inputs import Inputs, widen
+from lightning_xai.core.model.modes import Swap
 from lightning_xai.core.probe import Probe
+from lightning_xai.core.subject import Subject
 
 KINKED_STEPS = 32
 SMOOTH_STEPS = 16
@@ -13,6 +21,8 @@ FALLBACK_STEPS = 50
 # The size of the path's highest Legendre terms, relative to its mean, above which 16 steps are too few:
 # their error is about a quarter of its square.
 ROUGH = 0.2
+# The most by which one 16-bit gradient may be off. Along a path, about half of that averages out.
+REDUCED_ERROR = 0.12
 
 
 def gauss_legendre(steps: int) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +77,7 @@ class IntegratedGradients(Explainer):
         span = probe.subject.leaf(probe.inputs) - start
 
         def integrate(rows: Tensor, nodes: np.ndarray, weights: np.ndarray, exact: bool = False) -> Tensor:
-            exact = exact or not probe.subject.bears_reduced_gradients
+            exact = exact or not _bears_16_bits(probe.subject)
             sums = _path_sums(probe, target, start, span, rows, nodes, np.atleast_2d(weights), exact)
             return sums * span[rows]
 
@@ -89,6 +99,31 @@ class IntegratedGradients(Explainer):
         return sums[0].clone()
 
 
+class _WideAttention(TorchFunctionMode):
+    """On a CPU, fused attention's backward pass is several times slower in 16 bits than in 32."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.scaled_dot_product_attention or not args or not args[0].is_cpu:
+            return func(*args, **(kwargs or {}))
+        with torch.autocast("cpu", enabled=False), Swap(lambda x: widen(x) if x.is_floating_point() else x):
+            return func(*args, **(kwargs or {})).to(args[0].dtype)
+
+
+def _call(subject: Subject, inputs: Inputs, leaf: Tensor, exact: bool) -> Tensor:
+    with nullcontext() if exact else _WideAttention():
+        return subject.call(subject.modality.with_leaf(inputs, leaf), exact=exact)
+
+
+def _bears_16_bits(subject: Subject) -> bool:
+    """Whether the audit has 16 bits, and gradients in them are near enough. Some networks' are 50% off."""
+    if _bears_16_bits not in subject.memo and not subject.precision.is_exact:
+        leaf = (subject.leaf(subject.sample).detach() / 2).requires_grad_()
+        firsts = (_call(subject, subject.sample, leaf, exact).flatten(1)[:, 0] for exact in (False, True))
+        reduced, full = (torch.autograd.grad(first.sum(), leaf)[0] for first in firsts)
+        subject.memo[_bears_16_bits] = bool((reduced - full).norm() <= REDUCED_ERROR * full.norm())
+    return subject.memo.get(_bears_16_bits, False)
+
+
 def _path_sums(
     probe: Probe,
     target: Tensor,
@@ -108,7 +143,7 @@ def _path_sums(
     for chunk in subject.chunks(len(points)):
         sample, step = rows[points[chunk] // steps], points[chunk] % steps
         leaf = torch.addcmul(start[sample], along[step].view(shape), span[sample]).requires_grad_()
-        outputs = subject.call(probe.modality.with_leaf(probe.inputs[sample], leaf), exact=exact)
+        outputs = _call(subject, probe.inputs[sample], leaf, exact)
         (gradient,) = torch.autograd.grad(probe.task.score(outputs, target[sample]).sum(), leaf)
         for total, share in zip(sums, shares, strict=True):
             total.index_add_(0, points[chunk] // steps, gradient * share[step].view(shape))

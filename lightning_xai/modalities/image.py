@@ -78,10 +78,7 @@ class Image(Modality):
 
         image = probe.remember(("picture", row), picture)
         heats = {name: _png(_stretched(own[row], 0.99)[None]) for name, own in maps.items()}
-        return [
-            View(label, image),
-            *(View(name, image, heat, explainer=name) for name, heat in heats.items()),
-        ]
+        return [View(label, image)] + [View(n, image, heat, explainer=n) for n, heat in heats.items()]
 
     def chunk_size(self, device: torch.device) -> int:
         numbers, most = (2**20, 64) if device.type == "cpu" else (2**22, 512)

@@ -85,9 +85,7 @@ class Text(Modality):
     def draw(self, probe: Probe, row: int, maps: Mapping[str, Tensor], label: str) -> list[View]:
         shown = self.valid(probe.inputs[row : row + 1])[0].nonzero()[:MAX_DRAWN_TOKENS, 0]
         ids = probe.inputs.values[row, shown].tolist()
-        words = (
-            [f"#{n}" for n in ids] if self.tokenizer is None else self.tokenizer.convert_ids_to_tokens(ids)
-        )
+        words = self.tokenizer.convert_ids_to_tokens(ids) if self.tokenizer else [f"#{n}" for n in ids]
         return [
             View(f"{label}: {name}", words=words, weights=of_largest(own[row, shown]), explainer=name)
             for name, own in maps.items()

@@ -58,9 +58,8 @@ class Regression(Task):
         return torch.full((len(a),), torch.nan, device=a.device)
 
     def mistake(self, outputs: Tensor, labels: Tensor | None) -> Tensor:
-        return (
-            torch.full_like(outputs[:, 0], -torch.inf) if labels is None else (outputs - labels).norm(dim=1)
-        )
+        unknown = torch.full_like(outputs[:, 0], -torch.inf)
+        return unknown if labels is None else (outputs - labels).norm(dim=1)
 
     def shows_skill(self, predictions: np.ndarray, truth: np.ndarray) -> bool:
         return bool(np.square(predictions - truth).mean() < truth.var())

@@ -165,15 +165,14 @@ class Session:
         loaders = lookups.loaders(trainer)
         data, shifts = lookups.data_and_shifts(trainer, loaders)
         for audit in audits:
-            lookups.check_data(
-                data if audit.data is None else audit.data, shifts if audit.shifts is None else audit.shifts
-            )
+            own = shifts if audit.shifts is None else audit.shifts
+            lookups.check_data(data if audit.data is None else audit.data, own)
         runtime = lookups.runtime(trainer, self.stage, self.ranks, loaders)
-        runtime.about |= self._loaded
+        runtime.about, runtime.rehearsal = runtime.about | self._loaded, rehearsal
         if trainer.fast_dev_run or trial:
             runtime = replace(runtime, most_samples=TRIAL_SAMPLES, most_batches=1)
         with lookups.as_validation(trainer):
-            return audit_all(trainer.lightning_module, data, audits, shifts, None, runtime, rehearsal)
+            return audit_all(trainer.lightning_module, data, audits, shifts, None, runtime)
 
     def _together(self, work: Callable[[], Any]) -> Any:
         with keeping_random_state(self.trainer.strategy.root_device):

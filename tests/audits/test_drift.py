@@ -7,7 +7,7 @@ from scipy import ndimage, stats
 from torch import nn
 
 import lightning_xai as xai
-from lightning_xai.audits.drift.examples import causes
+from lightning_xai.audits.drift import causes
 from lightning_xai.metrics import maps
 from tests.support import toys
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lightning_xai as xai
-from lightning_xai.audits.faithfulness import curves
+from lightning_xai.audits import faithfulness
 from tests.support import toys
 
 
@@ -111,7 +111,7 @@ def test_bad_maps_and_inputs_are_counted_and_left_out():
 def test_every_split_is_scored_whatever_the_batches(monkeypatch):
     shifts = {"noise": xai.Corruption("gaussian_noise", 3), "other": xai.Novel(toys.image_loader(5, seed=1))}
     whole = run(toys.cnn(), toys.image_loader(6), "saliency", shifts=shifts).scalars()
-    monkeypatch.setattr("lightning_xai.audits.faithfulness.audit.MASK_ENTRIES", 1)
+    monkeypatch.setattr("lightning_xai.audits.faithfulness.MASK_ENTRIES", 1)
     parts = run(
         toys.cnn(), toys.image_loader(6, batch_size=5), "saliency", shifts=shifts, chunk_size=7
     ).scalars()
@@ -130,14 +130,16 @@ def test_what_cannot_be_ranked_is_refused():
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.integers(1, 40), st.integers(2, 20))
 def test_a_straight_curve_stays_straight_for_any_number_of_features(count, steps):
-    cut = curves.cuts(torch.arange(50)[None] < count, steps)
+    cut = faithfulness.cuts(torch.arange(50)[None] < count, steps)
     assert (cut[0, 0], cut[0, -1]) == (0, count)
-    assert curves.area(cut / count, cut).item() == pytest.approx(0.5)
-    torch.testing.assert_close(curves.resampled(cut / count, cut)[0], torch.linspace(0, 1, steps + 1))
+    assert faithfulness.area(cut / count, cut).item() == pytest.approx(0.5)
+    torch.testing.assert_close(faithfulness.resampled(cut / count, cut)[0], torch.linspace(0, 1, steps + 1))
 
 
 def test_a_model_that_ignores_its_input_has_no_saco():
-    assert curves.saco(torch.tensor([[3.0, 2, 1]]), torch.zeros(1, 3), torch.ones(1, 3, dtype=bool)) == 0
+    assert (
+        faithfulness.saco(torch.tensor([[3.0, 2, 1]]), torch.zeros(1, 3), torch.ones(1, 3, dtype=bool)) == 0
+    )
 
 
 def test_saco_can_be_left_out():

@@ -246,7 +246,7 @@ def test_text_gives_each_words_share(name, init):
 
 def test_deterministic_methods_run_in_batches():
     model, sizes = toys.cnn(), []
-    with probe_of(model, toys.images(9), chunk_size=8) as probe:
+    with probe_of(model, toys.images(9), xai.Calibration(chunk_size=8)) as probe:
         model.register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
         probe.attribution(xai.Captum("DeepLift"), torch.zeros(9, dtype=torch.long))
     assert sizes == [2, 8, 8]

@@ -44,8 +44,7 @@ def test_integrated_gradients_are_chunked():
     torch.testing.assert_close(xai.explain(model, images, method, chunk_size=8), whole)
 
 
-def test_integrated_gradients_in_bf16_stay_near_float32_on_a_transformer(monkeypatch):
-    monkeypatch.setattr("lightning_xai.core.model.view.MIN_WEIGHTS", 0)
+def test_integrated_gradients_in_bf16_stay_near_float32_on_a_transformer():
     model, images, target = toys.vit(), toys.images(2), toys.labels(2)
     full, reduced = (
         xai.explain(model, images, "integrated_gradients", target, precision=p) for p in ("32", "bf16")

@@ -110,21 +110,11 @@ class SurrogateFidelity(Audit):
         def observe(probe: Probe) -> dict[str, Tensor]:
             # The control is exactly linear in the full input, of which the design may be a pooled copy.
             full = modality.unpooled(probe.inputs, _design(probe))
-            linear = (
-                full @ control.to(full)
-                if full.shape[1] == len(control)
-                else torch.full((len(full), CONTROL_OUTPUTS), torch.nan)
-            )
-            scores = {
-                "_design": _design(probe),
-                "_truth": probe.task.linear(probe.outputs),
-                "_control": linear,
-            }
-            return (
-                scores
-                if probe.labels is None
-                else scores | {"_targets": probe.task.linear_labels(probe.labels)}
-            )
+            fits = full.shape[1] == len(control)
+            linear = full @ control.to(full) if fits else torch.full((len(full), CONTROL_OUTPUTS), torch.nan)
+            labels = {} if probe.labels is None else {"_targets": probe.task.linear_labels(probe.labels)}
+            truth = probe.task.linear(probe.outputs)
+            return {"_design": _design(probe), "_truth": truth, "_control": linear, **labels}
 
         rows = run.read_ahead(observe, most if loader is not None else min(count, most), loader)
         chosen = _without_copies(rows["_design"], np.flatnonzero(rows["_finite"]))
@@ -145,10 +135,8 @@ class SurrogateFidelity(Audit):
             return {}
         # Rows are matched by content, so that no loader gets one scored by a fit that saw it or its twin.
         source = probe.clean if probe.paired and probe.clean else probe
-        without = source.remember(
-            (self.name, "rows"),
-            lambda: torch.tensor([self._row_of.get(k, -1) for k in _keys(_design(source))]),
-        )
+        keys = source.remember("design keys", lambda: _keys(_design(source)))
+        without = torch.tensor([self._row_of.get(key, -1) for key in keys])
 
         def predict(ridge: Ridge) -> Tensor:
             design = probe.modality.coarser(_design(probe), ridge.level)
@@ -171,9 +159,8 @@ class SurrogateFidelity(Audit):
             return
         for split, rows in summary.rows.items():
             if (finite := rows["_finite"]).any():
-                yield from stat(
-                    split, "linearity", linearity(rows["_truth"][finite], rows["squared_error"][finite])
-                )
+                score = linearity(rows["_truth"][finite], rows["squared_error"][finite])
+                yield from stat(split, "linearity", score)
                 yield from stat(split, "agreement", intervals.share(rows.get("agreement", np.empty(0))))
                 yield from _quality(split, rows, summary.run.task.metric)
         yield from stat(CLEAN, "ceiling", self._factors.ceiling)

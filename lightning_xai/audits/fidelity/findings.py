@@ -1,6 +1,7 @@
 """The fidelity audit's figures and findings. Fidelity is never shown without the performance gap."""
 
 from collections.abc import Iterable
+from itertools import permutations
 
 from lightning_xai.audits.figures import by_split, dots
 from lightning_xai.audits.sentences import above, below, fallen, place, told, worst_of
@@ -52,9 +53,7 @@ def _findings(summary: Summary, gap: str, label: str) -> Iterable[Finding]:
     )
     for here in summary.across("linearity", clean=False):
         here_gap = summary.get(here.split, gap)
-        reversed_ = (above(clean_gap, 0) and below(here_gap, 0)) or (
-            below(clean_gap, 0) and above(here_gap, 0)
-        )
+        reversed_ = any(above(a, 0) and below(b, 0) for a, b in permutations((clean_gap, here_gap)))
         if clean_gap and here_gap and reversed_ and abs(here.value - clean.value) <= UNCHANGED:
             yield Finding(
                 "warning",

@@ -58,10 +58,7 @@ class SanityChecks(ExplainerAudit):
             for check in _checks(explainer):
                 column = f"{explainer.name}/{check.name}"
                 scores[column] = met = _met(check, probe, explainer)
-                reference = (
-                    stock(probe, explainer) if check.needs_training and bool((met == 0).any()) else None
-                )
-                if reference is not None:
+                if check.needs_training and bool((met == 0).any()) and (reference := stock(probe, explainer)):
                     theirs = met if reference.key == explainer.key else _met(check, probe, reference)
                     scores[f"_{column}/excused"] = ((met == 0) & (theirs == 0)).float()
         return scores
@@ -69,9 +66,8 @@ class SanityChecks(ExplainerAudit):
     def summarise(self, summary: Summary) -> Iterable[Shape]:
         rows = summary.rows[CLEAN]
         known = np.isfinite(rows["_label"]) & rows["_finite"]
-        skilled = known.any() and summary.run.task.shows_skill(
-            rows["_prediction"][known], rows["_label"][known]
-        )
+        answers = rows["_prediction"][known], rows["_label"][known]
+        skilled = known.any() and summary.run.task.shows_skill(*answers)
         for explainer in self.active:
             name, faults, passed, unsettled = explainer.name, [], [], []
             for check in _checks(explainer):

@@ -104,22 +104,15 @@ class SoftStability(ExplainerAudit):
         if self.mus:
             models["mus_"] = MuS(plain, self.mus)
         scores, certified, own = {}, dict[str, Tensor](), probe.predictions.cpu()
+        everyone = np.arange(len(probe))
         for prefix, model in models.items():
-            whole = (
-                own
-                if model is plain
-                else torch.from_numpy(model.classify(np.arange(len(probe)), plain.valid))
-            )
+            whole = own if model is plain else torch.from_numpy(model.classify(everyone, plain.valid))
             if len(models) > 1 and probe.labels is not None:
                 scores[f"{prefix}accuracy"] = probe.task.agree(whole, probe.truth.cpu())
             if model is not plain:
                 scores[f"{prefix}agreement"] = probe.task.agree(whole, own)
             if len(rows):
-                found, masked = (
-                    self._hard(model, rows, selected)
-                    if isinstance(model, MuS)
-                    else self._soft(model, rows, selected)
-                )
+                found, masked = self._certify(model, rows, selected)
                 found["sufficiency"] = probe.task.agree(masked, whole[rows])
                 certified |= {prefix + name: values for name, values in found.items()}
 
@@ -129,9 +122,7 @@ class SoftStability(ExplainerAudit):
             padded[usable] = values.float()
             degenerate |= padded.isnan() & column.startswith("rate_r")
         for column, values in (certified | {"degenerate": degenerate}).items():
-            scores |= {
-                f"{name}/{column}": part for name, part in zip(names, values.split(len(probe)), strict=True)
-            }
+            scores.update(zip((f"{name}/{column}" for name in names), values.split(len(probe)), strict=True))
         return scores
 
     def _selections(self, probe: Probe, plain: Plain) -> tuple[list[str], np.ndarray, np.ndarray]:
@@ -141,9 +132,8 @@ class SoftStability(ExplainerAudit):
         for row, own in enumerate(plain.valid):
             order = probe.generator(row, "order").permutation(own.sum())
             shuffled[row, own] = torch.from_numpy(order).float()
-        importance = {
-            one.name: plain.masked.modality.pool(probe.attribution(one)).cpu() for one in self.active
-        }
+        pool = plain.masked.modality.pool
+        importance = {explainer.name: pool(probe.attribution(explainer)).cpu() for explainer in self.active}
         if self.control:
             importance.setdefault(RANDOM, shuffled)
         values, count = torch.cat([*importance.values()]), len(importance)
@@ -152,25 +142,18 @@ class SoftStability(ExplainerAudit):
         top = overlap.places(values, valid, shuffled) < overlap.top_count(self.top_fraction, valid)[:, None]
         return list(importance), top.numpy(), usable.numpy()
 
-    def _soft(
-        self, model: MaskClassifier, rows: np.ndarray, selected: np.ndarray
-    ) -> tuple[dict[str, Tensor], Tensor]:
+    def _certify(self, model: MaskClassifier, rows: np.ndarray, selected: np.ndarray) -> tuple[Any, Tensor]:
         """Each selection's scores, and the prediction on it."""
+        if isinstance(model, MuS):
+            prediction, radius = model.certify(rows, selected)
+            holds = {r: torch.where(radius.isnan(), torch.nan, (radius > r) | (r == 0)) for r in self.radii}
+            return {f"hard_r{r}": own for r, own in holds.items()} | {"radius": radius}, prediction
         found = certify_rows(model, rows, selected, self.radii, self.guarantee)
         hard = torch.where(found.rate.isnan(), torch.nan, found.hard)
         tables = {"rate": found.rate, "hard": hard, "draws": found.samples, "exact": found.exact}
-        scores = {
-            f"{name}_r{r}": table[:, i] for name, table in tables.items() for i, r in enumerate(self.radii)
-        }
+        scores = {f"{name}_r{r}": own[:, i] for name, own in tables.items() for i, r in enumerate(self.radii)}
         scores["masked_prediction"] = torch.where(found.prediction < 0, torch.nan, found.prediction)
         return scores, found.prediction
-
-    def _hard(self, model: MuS, rows: np.ndarray, selected: np.ndarray) -> tuple[dict[str, Tensor], Tensor]:
-        prediction, radius = model.certify(rows, selected)
-        holds = {
-            f"hard_r{r}": torch.where(radius.isnan(), torch.nan, (radius > r) | (r == 0)) for r in self.radii
-        }
-        return holds | {"radius": radius}, prediction
 
     def summarise(self, summary: Summary) -> Iterable[Shape]:
         for split, rows in summary.rows.items():

@@ -47,11 +47,8 @@ class Certificate:
 
 
 def check_radii(name: str, radii: Sequence[int]) -> tuple[int, ...]:
-    if (
-        not isinstance(radii, Sequence | np.ndarray | Tensor)
-        or isinstance(radii, str)
-        or not 0 < len(radii) <= 256
-    ):
+    listing = isinstance(radii, Sequence | np.ndarray | Tensor) and not isinstance(radii, str)
+    if not listing or not 0 < len(radii) <= 256:
         raise ValueError(f"`{name}` must be a list of 1 to 256 whole numbers, such as [1, 4], not {radii!r}.")
     listed = radii if isinstance(radii, Sequence) else radii.tolist()
     return tuple(checks.whole(name, radius, 0, 1_000_000) for radius in listed)
@@ -68,11 +65,9 @@ def certify_rows(
     chosen, free = selected & classifier.valid[rows], classifier.valid[rows] & ~selected
     bases = queries(rows, chosen)
     # The guarantee is per radius, so radii may share random numbers. Large ones then share their draws.
+    rng = classifier.generator
     table = [
-        [
-            _Rate(base, own, rest, radius, guarantee, classifier.generator(base[0], "certify"))
-            for radius in radii
-        ]
+        [_Rate(base, own, rest, radius, guarantee, rng(base[0], "certify")) for radius in radii]
         for base, own, rest in zip(bases, chosen, free, strict=True)
     ]
     _settle(classifier, list(chain(*table)))

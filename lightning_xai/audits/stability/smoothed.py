@@ -80,9 +80,7 @@ class Smoothed(nn.Module):
         if (present := modality.present(modality.sample)) is None:
             return masks[:, None].expand(-1, samples, -1)
         # Counted from each text's own start, so that padding does not move the noise.
-        first, last = (
-            present.int().argmax(1, keepdim=True),
-            count - 1 - present.flip(1).int().argmax(1, keepdim=True),
-        )
+        first = present.int().argmax(1, keepdim=True)
+        last = count - 1 - present.flip(1).int().argmax(1, keepdim=True)
         framing = (ids == ids.gather(1, first)) | (ids == ids.gather(1, last))
         return masks[:, (torch.arange(count, device=ids.device) - first).clamp(min=0)] | framing

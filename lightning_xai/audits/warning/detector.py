@@ -20,6 +20,7 @@ from lightning_xai.detect.adapter import Adapter, Output
 from lightning_xai.detect.batches import as_inputs
 from lightning_xai.detect.model import Evidence, modality_of
 from lightning_xai.engine.batch import probe_of
+from lightning_xai.engine.settings import Settings
 from lightning_xai.reporting.store import write_atomically
 
 FORMAT = 1
@@ -91,7 +92,7 @@ class Detector:
                 f"This detector was fitted on inputs of shape {tuple(self.shape) or '(tokens,)'}, and each "
                 f"of these has {tuple(shape) or '(tokens,)'}. Give a batch, prepared as the clean ones."
             )
-        with probe_of(model, inputs, adapter=adapter, chunk_size=chunk_size) as probe:
+        with probe_of(model, inputs, Settings(adapter=adapter, chunk_size=chunk_size)) as probe:
             if self.readers:
                 probe.subject.need_gradients()
             probe.shared = [(reader, len(probe)) for reader in self.readers.values()]
@@ -116,11 +117,8 @@ class Detector:
 
     def save(self, path: str | Path) -> None:
         """Write one safetensors file. It holds features of clean samples, and none of the model's weights."""
-        header = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("readers", "scorer") and value != {}
-        }
+        plain = {name: value for name, value in vars(self).items() if name not in ("readers", "scorer")}
+        header = {name: value for name, value in plain.items() if value != {}}
         taps = {role: [asdict(tap) for tap in reader.taps] for role, reader in self.readers.items()}
         metadata = {HEADER: json.dumps({"format": FORMAT, "taps": taps, **header})}
         tensors = {name: tensor.contiguous() for name, tensor in self.scorer.state.items()}
@@ -144,13 +142,10 @@ class Detector:
             raise ValueError(
                 f"{path} is a detector of format {version}, and this version reads format {FORMAT}. {advice}"
             )
-        readers = {
-            role: Readout(
-                tuple(SavedLayer(**tap | {"layout": Layout(**tap["layout"])}) for tap in taps),
-                role == "final",
-            )
-            for role, taps in header.pop("taps").items()
-        }
+        readers = {}
+        for role, taps in header.pop("taps").items():
+            layers = tuple(SavedLayer(**tap | {"layout": Layout(**tap["layout"])}) for tap in taps)
+            readers[role] = Readout(layers, role == "final")
         return cls(**header, readers=readers, scorer=Scorer(state))
 
 

@@ -24,11 +24,8 @@ def describe(summary: Summary, rate: float, can_flag: bool) -> Iterable[Shape]:
     yield from _findings(summary, rate, can_flag)
 
     def series(name: str) -> list[Series]:
-        return [
-            one
-            for end, label in LABELS.items()
-            for one in dots(label, summary.across(name + end), end == "_msp")
-        ]
+        stats = {label: summary.across(name + suffix) for suffix, label in LABELS.items()}
+        return [one for label, own in stats.items() for one in dots(label, own, label == LABELS["_msp"])]
 
     title = "Telling shifted samples from clean ones"
     caption = "Explanations add only what lies between the warning and the same detector without gradients."
@@ -86,11 +83,8 @@ def _findings(summary: Summary, rate: float, can_flag: bool) -> Iterable[Finding
     if quiet := [split for split in tests if split not in alarms]:
         yield Finding("note", f"No alarm is raised on {listed(quiet)}: these samples show no clear shift.")
     # A missed failure says something about the shift only where the model fails more than on clean data.
-    missed = [
-        caught
-        for split in tests
-        if below(caught := summary.get(split, "caught"), 0.5) and caught and _fails_more(summary, split)
-    ]
+    shares = (summary.get(split, "caught") for split in tests if _fails_more(summary, split))
+    missed = [caught for caught in shares if caught and below(caught, 0.5)]
     if can_flag and (worst := worst_of(missed, ".0%")):
         yield Finding(
             "warning",

@@ -100,11 +100,8 @@ def choose_readers(subject: Subject) -> dict[str, Readout]:
     with suppress(NotApplicable):
         inner = layers_of(subject).live or inner
     chosen = {"inner": _spread(inner), "final": flat[-1:]}
-    return {
-        role: Readout(tuple(map(SavedLayer.of, layers)), role == "final")
-        for role, layers in chosen.items()
-        if layers
-    }
+    saved = {role: tuple(map(SavedLayer.of, layers)) for role, layers in chosen.items() if layers}
+    return {role: Readout(layers, role == "final") for role, layers in saved.items()}
 
 
 def _spread(layers: list[Layer]) -> list[Layer]:
@@ -165,9 +162,7 @@ def views(probe: Probe, readers: dict[str, Readout]) -> dict[str, Tensor]:
     subject = probe.subject
     # In at least float32, so that a saved detector means the same at any precision.
     outputs = probe.outputs if subject.precision.is_exact else subject.outputs(probe.inputs, exact=True)
-    found = {
-        name: _thinned(view, MAX_WIDTH) for name, view in probe.modality.statistics(probe.inputs).items()
-    }
+    found = {name: _thinned(own, MAX_WIDTH) for name, own in probe.modality.statistics(probe.inputs).items()}
     if "inner" in read:
         found["inner_activations"], found["inner_attributions"] = read["inner"].unbind(1)
     if "final" in read:

@@ -37,9 +37,8 @@ def _cut(func: Any, args: Any) -> str | None:
     """The kind of cut that an operation makes, if any."""
     if func in DETACHES and args and isinstance(args[0], Tensor) and args[0].grad_fn:
         return args[0].grad_fn.name()
-    return (
-        NO_GRAD if (func is SET_GRAD_ENABLED and not args[0]) or torch.is_inference_mode_enabled() else None
-    )
+    switched_off = (func is SET_GRAD_ENABLED and not args[0]) or torch.is_inference_mode_enabled()
+    return NO_GRAD if switched_off else None
 
 
 class NoticeCuts(TorchFunctionMode):

@@ -76,9 +76,6 @@ def _restoring(model: nn.Module) -> Iterator[None]:
                 setattr(module, name, buffer)
             # Through `.data`, which a graph that is waiting for its backward pass does not notice.
             with torch.inference_mode(buffer.is_inference()):
-                if (
-                    buffer.shape == saved.shape
-                    and buffer.layout == torch.strided
-                    and 0 not in buffer.stride()
-                ):
+                dense = buffer.layout == torch.strided and 0 not in buffer.stride()
+                if dense and buffer.shape == saved.shape:
                     buffer.data.copy_(saved)

@@ -1,4 +1,4 @@
-"""A faster view of any model: BatchNorm folded away, weights channels-last and cast once.
+"""A faster view of a convolutional network: BatchNorm folded away, and kernels channels-last.
 
 It swaps the arguments of single operations, so the model is neither copied nor changed, and its hooks fire.
 """
@@ -13,17 +13,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_xai.core.inputs import widen
-from lightning_xai.core.model.precision import Precision
-from lightning_xai.core.private import tree_leaves, tree_map_only
+from lightning_xai.core.private import tree_leaves
 
 # Below this many weights, building the view costs more than it saves.
 MIN_WEIGHTS = 100_000
 KINKS = ("relu", "max_pool", "hardtanh", "hardswish", "hardsigmoid", "threshold", "amax", "maximum")
 
 
-def pays(model: nn.Module, precision: Precision) -> bool:
+def pays(model: nn.Module) -> bool:
+    """Without BatchNorm, `benchmarks/view.py` measures no gain."""
     weights = (weight for weight in model.parameters() if not nn.parameter.is_lazy(weight))
-    return sum(weight.numel() for weight in weights if weight.ndim == 4 or precision.mixed) >= MIN_WEIGHTS
+    large = sum(weight.numel() for weight in weights if weight.ndim == 4) >= MIN_WEIGHTS
+    return large and any(hasattr(part, "running_var") for part in model.modules())
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ def _norm(args: Any, kwargs: Any) -> Norm | None:
 
 
 def _own_weights(args: Any) -> bool:
-    """Whether a convolution or linear call uses stored weights, rather than ones computed on the way."""
+    """Whether a convolution uses stored weights, rather than ones computed on the way."""
     return len(args) > 2 and isinstance(args[1], nn.Parameter) and isinstance(args[2], nn.Parameter | None)
 
 
@@ -91,15 +92,6 @@ class OtherPath(Exception):
     """The model took a path that the survey did not see, so the view does not hold."""
 
 
-def _slow_backward(args: Any) -> bool:
-    """On a CPU, fused attention's backward pass is several times slower in 16 bits than in 32."""
-    return bool(args) and args[0].is_cpu and args[0].requires_grad and args[0].element_size() == 2
-
-
-def _widen_floats(tensor: Tensor) -> Tensor:
-    return widen(tensor) if tensor.is_floating_point() else tensor
-
-
 class FasterView(TorchFunctionMode):
     def __init__(self, folds: dict[int, Norm], channels_last: bool) -> None:
         super().__init__()
@@ -123,15 +115,11 @@ class FasterView(TorchFunctionMode):
             raise OtherPath
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            self._awaited
-            and func is F.batch_norm
-            and args[0] is self._awaited[0]
-            and args[1] is self._awaited[1].mean
-        ):
+        awaited = self._awaited
+        if awaited and func is F.batch_norm and args[0] is awaited[0] and args[1] is awaited[1].mean:
             self._awaited = None
             return args[0]
-        if (func is F.conv2d or func is F.linear) and _own_weights(args):
+        if func is F.conv2d and _own_weights(args):
             self._check_settled()
             dtype = self.dtype
             if not torch.is_autocast_enabled(args[0].device.type):
@@ -141,10 +129,6 @@ class FasterView(TorchFunctionMode):
             if norm := self.folds.get(id(args[1])):
                 self._awaited = result, norm
             return result
-        if func is F.scaled_dot_product_attention and _slow_backward(args):
-            with torch.autocast("cpu", enabled=False):
-                wide, named = tree_map_only(Tensor, _widen_floats, (args, kwargs or {}))
-                return func(*wide, **named).to(args[0].dtype)
         result = func(*args, **(kwargs or {}))
         if self._awaited and isinstance(result, Tensor):
             raise OtherPath
@@ -164,9 +148,7 @@ class FasterView(TorchFunctionMode):
                     bias = ((0 if bias is None else bias) - widen(norm.mean)) * scale
                     bias = bias if norm.bias is None else bias + norm.bias
                     weight = weight * scale.view(-1, 1, 1, 1)
-            layout = torch.channels_last if self.channels_last and weight.ndim == 4 else torch.preserve_format
-            self._weights[key] = (
-                weight.to(dtype, memory_format=layout),
-                None if bias is None else bias.to(dtype),
-            )
+            layout = torch.channels_last if self.channels_last else torch.preserve_format
+            bias = None if bias is None else bias.to(dtype)
+            self._weights[key] = weight.to(dtype, memory_format=layout), bias
         return self._weights[key]
