@@ -33,7 +33,7 @@ class Masked:
         """-1 where the output is not finite."""
 
         def predict(outputs: Tensor, own: Tensor) -> Tensor:
-            finite = outputs.flatten(1).isfinite().all(1)
-            return self.probe.task.predict(outputs, self.target[own]).long().masked_fill(~finite, -1)
+            task = self.probe.task
+            return task.predict(outputs, self.target[own]).long().masked_fill(~task.finite(outputs), -1)
 
         return self.read(rows, keep, predict)

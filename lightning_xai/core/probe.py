@@ -193,7 +193,7 @@ class Probe:
         def compute() -> Tensor:
             # A sum is finite only if every term is, and is several times quicker to test.
             inputs = self.inputs.values.reshape(len(self), -1).sum(1).isfinite()
-            return inputs & self.outputs.flatten(1).isfinite().all(1)
+            return inputs & self.task.finite(self.outputs)
 
         return self.remember("finite", compute)
 

@@ -85,6 +85,10 @@ class Task:
     def logits(self, outputs: Tensor) -> Tensor:
         return outputs
 
+    def finite(self, outputs: Tensor) -> Tensor:
+        """(B,): whether a sample's output can be used. The others are counted and left out."""
+        return outputs.flatten(1).isfinite().all(1)
+
     def agree(self, a: Tensor, b: Tensor) -> Tensor:
         """1 where two predictions are the same and 0 where not. NaN where either is NaN or negative."""
         return torch.where((a >= 0) & (b >= 0), a == b, torch.nan)
