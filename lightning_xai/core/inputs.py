@@ -16,6 +16,12 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _padding_id(model: nn.Module) -> int:
+    """A decoder finds its last token by this id, not by the attention mask."""
+    stated = (getattr(getattr(part, "config", None), "pad_token_id", None) for part in model.modules())
+    return next((token for token in stated if isinstance(token, int)), 0)
+
+
 @dataclass(frozen=True)
 class Inputs:
     """Everything that the model is given, with a row for each sample.
@@ -44,6 +50,16 @@ class Inputs:
         tensors = {name: tensor[rows] for name, tensor in self.tensors.items()}
         return Inputs(tensors, {layer: vectors[rows] for layer, vectors in self.embedded.items()})
 
+    @property
+    def shapes(self) -> tuple[torch.Size, ...]:
+        """Of one sample. Samples can share a batch where these are equal."""
+        return tuple(tensor.shape[1:] for tensor in self.tensors.values())
+
+    def equals(self, other: "Inputs", tolerance: float = 0) -> bool:
+        pairs = zip(self.tensors.values(), other.tensors.values(), strict=False)
+        close = (a.allclose(b.to(a), tolerance, tolerance / 100, equal_nan=True) for a, b in pairs)
+        return self.shapes == other.shapes and all(close)
+
     def copy(self) -> "Inputs":
         return self[torch.arange(len(self))]
 
@@ -64,15 +80,13 @@ class Inputs:
     def join(parts: Sequence["Inputs"], model: nn.Module) -> "Inputs":
         """One batch from several. Rows of ids are padded to the longest, and their masks with zeros."""
         first = parts[0]
-        # A decoder finds its last token by this id, not by the attention mask.
-        stated = (getattr(getattr(part, "config", None), "pad_token_id", None) for part in model.modules())
-        pad_id = next((token for token in stated if isinstance(token, int)), 0)
 
         def cat(name: str) -> Tensor:
-            tensors, fill = [part.tensors[name] for part in parts], pad_id if name == first.key else 0
-            if tensors[0].ndim == 2 and not first.values.is_floating_point():
-                width = max(tensor.shape[1] for tensor in tensors)
-                tensors = [F.pad(tensor, (0, width - tensor.shape[1]), value=fill) for tensor in tensors]
+            tensors = [part.tensors[name] for part in parts]
+            if len({tensor.shape[1:] for tensor in tensors}) > 1:
+                width = max(tensor.shape[-1] for tensor in tensors)
+                fill = _padding_id(model) if name == first.key else 0
+                tensors = [F.pad(tensor, (0, width - tensor.shape[-1]), value=fill) for tensor in tensors]
             return torch.cat(tensors)
 
         return Inputs({name: cat(name) for name in first.tensors})

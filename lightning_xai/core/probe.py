@@ -34,6 +34,11 @@ class _Cache:
     def missing(self, target: Tensor) -> Tensor:
         return (sum(self._hits(target), torch.zeros(len(target))) == 0).nonzero()[:, 0]
 
+    def select(self, rows: Tensor) -> "_Cache":
+        part = _Cache(len(rows))
+        part.slots = [(filled[rows], targets[rows], values[rows]) for filled, targets, values in self.slots]
+        return part
+
     def put(self, rows: Tensor, target: Tensor, values: Tensor) -> None:
         slot = next((slot for slot in self.slots if not slot[0][rows].any()), None)
         if slot is None:
@@ -109,6 +114,15 @@ class Probe:
     def within(self, count: int) -> "Probe":
         """The samples that are among the first `count` of the seeded order."""
         return self.head(int((self.position < count).sum()))
+
+    def at(self, position: np.ndarray) -> "Probe":
+        """The samples at these places of the seeded order, with the outputs and maps that they have."""
+        rows = torch.from_numpy(np.flatnonzero(np.isin(self.position, position)))
+        if int(rows[-1]) == len(rows) - 1:
+            return self.head(len(rows))
+        part = self.take(rows)
+        part._memo = {key: own.select(rows) for key, own in self._memo.items() if isinstance(own, _Cache)}
+        return part
 
     def take(self, rows: Tensor) -> "Probe":
         """Some of the samples, with a memory of their own."""

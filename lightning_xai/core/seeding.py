@@ -3,10 +3,13 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+
+from lightning_xai.core.objects import reachable
 
 CPU = torch.device("cpu")
 
@@ -38,6 +41,37 @@ def random_state(device: torch.device = CPU) -> tuple[object, ...]:
     if device.type != "cpu":
         states.append(torch.get_device_module(device).get_rng_state(device))
     return random.getstate(), np.random.get_state()[2:], *(state.numpy().tobytes() for state in states)  # type: ignore[index]
+
+
+class OwnGenerators:
+    """The generators that a user's loader or function holds. Training may draw from them too."""
+
+    def __init__(self, *roots: Any) -> None:
+        kinds = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+        found = (thing for thing in reachable(*roots) if isinstance(thing, kinds))
+        self.all: list[Any] = [thing for thing in found if not isinstance(thing, random.SystemRandom)]
+
+    def seed(self, *key: int | str, device: torch.device = CPU) -> None:
+        """Seed these and the global generators. Call it inside `kept`."""
+        seed_globals(*key, device=device)
+        for number, one in enumerate(self.all):
+            seed = derive(*key, number) % 2**32
+            if isinstance(one, np.random.Generator):
+                one.bit_generator.state = type(one.bit_generator)(seed).state
+            else:
+                (one.manual_seed if isinstance(one, torch.Generator) else one.seed)(seed)
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for one in self.all:
+                if isinstance(one, np.random.Generator):
+                    stack.callback(setattr, one.bit_generator, "state", one.bit_generator.state)
+                elif isinstance(one, random.Random):
+                    stack.callback(one.setstate, one.getstate())
+                else:
+                    stack.callback(one.set_state, one.get_state())
+            yield
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lightning_xai.core.inputs import Inputs
+from lightning_xai.core.objects import fingerprint
 
 if TYPE_CHECKING:
     from lightning_xai.core.probe import Probe
@@ -22,6 +23,13 @@ class Shift:
     labelled = True
     novel = False
     rung: tuple[str, int] | None = None
+
+    def describe(self) -> str:
+        """The same text in every run. Two shifts with other settings have other texts."""
+        plain = {name: value for name, value in vars(self).items() if isinstance(value, str | int | float)}
+        settings = ", ".join(f"{name}={value!r}" for name, value in plain.items())
+        rest = [value for name, value in vars(self).items() if name not in (*plain, "rung")]
+        return f"{type(self).__name__}({settings})" + (f" #{fingerprint(rest)}" if rest else "")
 
 
 class Computed(Shift):

@@ -102,7 +102,8 @@ class ImageFolderDataModule(ShiftDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         if self.trainer is not None:
-            self.match(self.trainer.lightning_module, training=stage == "fit")
+            # An audit may set up "fit" during a test, to read the training pictures.
+            self.match(self.trainer.lightning_module, training=self.trainer.state.fn == "fit")
         elif not self._outputs:
             self.match(None)
         if stage == "fit":

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -39,6 +40,8 @@ class Pass:
         self.source = source
         # How many samples each job takes of each split. The clean split is under None.
         self.limits: dict[Split | None, dict[Job, int]] = {None: {}}
+        # For each paired split, whether any twin has differed from its clean sample.
+        self._changed: dict[str, bool] = {}
 
     def admit(self, audit: BaseAudit, shifts: Mapping[str, Shift] | None, count: int) -> None:
         source, modality = self.source, self.source.subject.modality
@@ -58,7 +61,8 @@ class Pass:
         quota = {name: int(severity == 3) for name, (_, severity) in ladder.rungs(shifts).items()}
         self.limits[None][job := Job(audit, run, Examples(quota))] = count
         for name, shift in run.shifts.items():
-            known = (split for split in self.limits if split and (split.name, split.shift) == (name, shift))
+            same = (split for split in self.limits if split and (split.name, split.shift) == (name, shift))
+            known = (split for split in same if split.shift.describe() == shift.describe())
             self.limits.setdefault(next(known, Split(name, shift)), {})[job] = (
                 run.twins if shift.paired else count
             )
@@ -84,7 +88,13 @@ class Pass:
         for job in jobs:
             job.audit.fit(job.run)
         self._observe()
-        ranks = self.source.runtime.ranks.gather([(job.rows, job.examples) for job in jobs])
+        own = [(job.rows, job.examples) for job in jobs]
+        changes, ranks = zip(*self.source.runtime.ranks.gather((self._changed, own)), strict=True)
+        for name in dict.fromkeys(chain(*changes)):
+            if not any(changed.get(name) for changed in changes):
+                self.source.note(f"The shift {name!r} changed no sample, so its results are the clean ones.")
+        for note in getattr(self.source.subject, "notes", ()):
+            self.source.note(note)
         sections, frames, shown = [], {}, list[Any]()
         # A figure that several audits can draw goes to the first, so to the one with most samples.
         for job, *parts in sorted(zip(jobs, *ranks, strict=True), key=lambda entry: -entry[0].run.count):
@@ -106,6 +116,8 @@ class Pass:
             for split, probe in probes(source, splits, max(self.limits[None].values())):
                 limits = self.limits[split]
                 due = {job: probe.within(limit) for job, limit in limits.items() if probe.position[0] < limit}
+                if probe.paired and probe.clean and not self._changed.get(probe.split):
+                    self._changed[probe.split] = not probe.inputs.equals(probe.clean.inputs)
                 _trace(due)
                 for job, part in due.items():
                     job.rows[probe.split].append(to_rows(part, job.audit.observe(part)))
@@ -129,7 +141,7 @@ def _section(audit: BaseAudit, summary: Summary) -> Section:
         "max_samples": run.count,
         "seed": run.seed,
         "precision": run.subject.precision.name,
-        "shifts": {name: _describe(shift) for name, shift in run.shifts.items()},
+        "shifts": {name: shift.describe() for name, shift in run.shifts.items()},
     }
     section = Section(audit.name, audit.title or type(audit).__name__, audit.guide, headline, settings)
     laddered = ladder.summarise(stats, summary.ladder, section.title, headline, audit.over_ladder)
@@ -140,11 +152,3 @@ def _section(audit: BaseAudit, summary: Summary) -> Section:
     for shape in audit.describe(summary):
         section.add(shape)
     return section
-
-
-def _describe(shift: Shift) -> str:
-    """The same text in every run: a default `repr` holds an address."""
-    fn = getattr(shift, "fn", None)
-    if fn is not None:
-        return f"Transform({getattr(fn, '__name__', type(fn).__name__)})"
-    return type(shift).__name__ if " at 0x" in repr(shift) else repr(shift)

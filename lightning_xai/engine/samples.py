@@ -4,28 +4,55 @@ Samples are a prefix of one seeded order over all of a loader's samples. Ranks t
 that order in turn, so that results depend on neither the loader's batch size nor the number of ranks.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils import data
+import torch
+from torch import Tensor, nn
 
 from lightning_xai.core.inputs import Inputs
-from lightning_xai.core.private import unsharded
-from lightning_xai.core.seeding import derive, seed_globals
+from lightning_xai.core.seeding import derive
 from lightning_xai.engine.ranks import Ranks
 
 # From a loader's raw batch to its inputs, on the device, and its labels as they came.
 ReadBatch = Callable[[Any], tuple[Inputs, Any]]
+# Whether the model gives a batch the outputs that it gives the same samples one by one.
+SameOutputs = Callable[[Inputs, list[Inputs]], bool]
+# The samples on which padding and a collate function are tried.
+TRIAL = 16
 
 
 @dataclass
 class Batch:
+    """Samples of one shape."""
+
     inputs: Inputs
     labels: Any
     index: np.ndarray  # Into the dataset, or the stream.
     position: np.ndarray  # In the seeded order.
+
+    def __getitem__(self, rows: Any) -> "Batch":
+        """A copy of some rows. A view would keep the whole batch alive."""
+        at = torch.as_tensor(rows)
+        labels = self.labels[at] if isinstance(self.labels, Tensor) else self.labels
+        return Batch(self.inputs[at], labels, self.index[rows], self.position[rows])
+
+    def to(self, device: torch.device) -> "Batch":
+        labels = self.labels.to(device) if isinstance(self.labels, Tensor) else self.labels
+        return Batch(self.inputs.to(device), labels, self.index, self.position)
+
+    @staticmethod
+    def join(parts: Sequence["Batch"], model: nn.Module) -> "Batch":
+        labels = [part.labels for part in parts]
+        return Batch(
+            Inputs.join([part.inputs for part in parts], model),
+            torch.cat(labels) if isinstance(labels[0], Tensor) else labels[0],
+            np.concatenate([part.index for part in parts]),
+            np.concatenate([part.position for part in parts]),
+        )
 
 
 def priority(slots: np.ndarray, seed: int, salt: str) -> np.ndarray:
@@ -48,105 +75,48 @@ class Samples:
     """A loader's samples in the seeded order. `total` counts them all, and `len` those within reach."""
 
     total: int
+    model: nn.Module
     cut_short = False
+    # Whether texts with an attention mask may be padded to one length. `check` settles it.
+    pads = True
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def batches(self, positions: Sequence[np.ndarray], share: int = 1) -> Iterator[Batch]:
-        """`share` is how many loaders are read side by side, and so split the workers."""
+    def batches(self, positions: Sequence[np.ndarray], share: int = 1) -> Iterator[list[Batch]]:
+        """For each array of positions, its samples in as few batches as their shapes allow.
+
+        `share` is how many loaders are read side by side, and so split the workers.
+        """
         raise NotImplementedError
 
     def first_raw(self, count: int) -> Any:
-        """A batch as the loader gives it, of about `count` samples."""
+        """A batch as the loader gives it, of at most about `count` samples."""
         raise NotImplementedError
 
-    def first(self, count: int) -> Batch:
+    def _first(self, count: int) -> list[Batch]:
         return next(self.batches([np.arange(min(count, len(self)))]))
 
+    def first(self, count: int) -> Batch:
+        """Those of the first samples that have the commonest shape."""
+        return max(self._first(count), key=lambda batch: len(batch.inputs))
 
-def is_indexable(loader: Any) -> bool:
-    if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
-        return False
-    # A loader with its own `__iter__` may change the batches, so it is read as it is.
-    return loader.batch_sampler is not None and type(loader).__iter__ is data.DataLoader.__iter__
+    def check(self, same_outputs: SameOutputs) -> None:
+        """From now on, put samples together only in ways that leave the model's outputs as they are."""
+        self.pads = False
+        groups = sorted(self._first(4 * TRIAL), key=lambda batch: batch.inputs.values[0].numel())
+        if len(groups) > 1 and _has_mask(groups[0]):
+            # The shortest gain the most padding, beside the longest.
+            tried = [group.inputs[:1] for group in (*groups[:-1][:3], groups[-1])]
+            self.pads = same_outputs(Inputs.join(tried, self.model), tried)
 
-
-def _keys(sampler: Any) -> Sequence[Any]:
-    """Every dataset key that a sampler can give, once."""
-    if isinstance(sampler, data.DistributedSampler):
-        sampler = unsharded(sampler)
-    if isinstance(sampler, range):
-        return sampler
-    if type(sampler) in (data.SequentialSampler, data.RandomSampler):
-        return range(len(sampler.data_source))
-    if isinstance(sampler, data.WeightedRandomSampler):
-        return sampler.weights.nonzero()[:, 0].tolist()
-    listed = sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler
-    keys = list(dict.fromkeys(key.item() if hasattr(key, "item") else key for key in listed))
-    return keys if hasattr(listed, "__getitem__") else sorted(keys)
+    def _grouped(self, singles: Iterable[Batch]) -> list[Batch]:
+        groups: defaultdict[object, list[Batch]] = defaultdict(list)
+        for one in singles:
+            groups[None if self.pads and _has_mask(one) else one.inputs.shapes].append(one)
+        return [Batch.join(group, self.model) for group in groups.values()]
 
 
-class _Seeded(data.Dataset[Any]):
-    """Gives a whole batch at a time. A random transform draws the same for a sample in any batch."""
-
-    def __init__(self, loader: data.DataLoader[Any], seed: int) -> None:
-        self.dataset, self.collate, self.seed = loader.dataset, loader.collate_fn, seed
-
-    def __getitem__(self, keys: list[Any]) -> Any:
-        if type(self.dataset) is data.TensorDataset and self.collate is data.default_collate:
-            return [tensor[keys] for tensor in self.dataset.tensors]
-        items = []
-        for key in keys:
-            seed_globals(self.seed, "load", key)
-            items.append(self.dataset[key])
-        return self.collate(items)
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
-
-
-class Indexed(Samples):
-    """Reads a map-style dataset directly, so that only the chosen samples are decoded."""
-
-    def __init__(self, loader: data.DataLoader[Any], read: ReadBatch, seed: int, salt: str) -> None:
-        self.loader, self.read, self.seed = loader, read, seed
-        batcher: Any = loader.batch_sampler
-        seed_globals(seed, "sampler")
-        if hasattr(batcher, "sampler"):
-            self.keys = _keys(batcher.sampler)
-        else:
-            self.keys = sorted(_keys([key for keys in batcher for key in keys]))
-        self.total = len(self.keys)
-        self.order = np.argsort(priority(np.arange(self.total), seed, salt))
-
-    def __len__(self) -> int:
-        return self.total
-
-    def first_raw(self, count: int) -> Any:
-        return next(self._raw([np.arange(min(count, self.total))]))
-
-    def _raw(self, positions: Sequence[np.ndarray], share: int = 1) -> Iterator[Any]:
-        keys = [[self.keys[slot] for slot in self.order[batch]] for batch in positions]
-        dataset = _Seeded(self.loader, self.seed)
-        workers = min(self.loader.num_workers // share, len(keys) - 1)
-        if workers < 1 and not (self.loader.worker_init_fn and self.loader.num_workers):
-            return (dataset[batch] for batch in keys)
-        same = {name: getattr(self.loader, name) for name in ("worker_init_fn", "multiprocessing_context")}
-        options = {"collate_fn": _as_it_is, "num_workers": max(workers, 1), **same}
-        return iter(data.DataLoader(dataset, batch_size=None, sampler=keys, **options))
-
-    def batches(self, positions: Sequence[np.ndarray], share: int = 1) -> Iterator[Batch]:
-        for position, raw in zip(positions, self._raw(positions, share), strict=True):
-            inputs, labels = self.read(raw)
-            if len(inputs) != len(position):
-                raise ValueError(
-                    f"The loader turned {len(position)} samples into {len(inputs)} inputs, so they cannot be "
-                    "told apart. Pass its batches as a list, `list(loader)`, or a loader that gives one "
-                    "input per sample."
-                )
-            slots = self.order[position]
-            numbered = isinstance(self.keys[0], int)
-            index = np.array([self.keys[slot] for slot in slots]) if numbered else slots
-            yield Batch(inputs, labels, index, position)
+def _has_mask(batch: Batch) -> bool:
+    ids = batch.inputs.values
+    return ids.ndim == 2 and not ids.is_floating_point() and "attention_mask" in batch.inputs.tensors

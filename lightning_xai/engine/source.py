@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core.inputs import Inputs
+from lightning_xai.core.model.isolation import is_out_of_memory
 from lightning_xai.core.probe import Probe
+from lightning_xai.core.seeding import OwnGenerators
 from lightning_xai.core.shapes import CLEAN
 from lightning_xai.core.shift import Shift
 from lightning_xai.core.trace import OnePassExplainer
 from lightning_xai.detect import batches
 from lightning_xai.detect.adapter import Adapter
 from lightning_xai.detect.model import Evidence, detect
+from lightning_xai.engine.datasets import Indexed, is_indexable
 from lightning_xai.engine.rows import Rows, joined, to_rows
 from lightning_xai.engine.runtime import Runtime
-from lightning_xai.engine.samples import Batch, Indexed, Samples, is_indexable, shard
+from lightning_xai.engine.samples import Batch, Samples, shard
 from lightning_xai.engine.settings import Settings
 from lightning_xai.engine.streams import STREAM_LIMIT, Streamed
 
@@ -36,11 +40,9 @@ class ProbeSource:
         self.stated, self.seed = given.adapter or Adapter(), given.seed or 0
         self.notes: list[str] = []
         self.shared: list[tuple[OnePassExplainer, int]] = []
-        self._held: list[Probe] = []
+        self._held: list[list[Probe]] = []
         self._known_outputs: dict[int, tuple[Tensor, Tensor]] = {}
-        self.clean = clean = self.open(
-            self.loader, CLEAN, max(given.max_samples or 0, FIRST), like_clean=True
-        )
+        self.clean = clean = self._open(self.loader, CLEAN, max(given.max_samples or 0, FIRST), True)
         self.first = clean.first(FIRST)
         evidence = Evidence(
             self.first.inputs,
@@ -56,6 +58,7 @@ class ProbeSource:
         self.notes += notes
         # Labels that do not fit the model are refused here, before any audit starts.
         self.make_probe(self.first)
+        clean.check(self._same_outputs)
         size = max(self.subject.chunk_size, self.subject.modality.chunk_size(runtime.device))
         self.batch_size = size + size % 2
 
@@ -66,7 +69,24 @@ class ProbeSource:
     def _read(self, batch: Any, loader: Iterable[Any]) -> tuple[Inputs, Any]:
         transfer, device = self.runtime.transfer, self.runtime.device
         inputs, labels = batches.split(transfer(batch, loader) if transfer else batch, self.stated.unpack)
-        return inputs.to(device), labels.to(device, copy=True) if isinstance(labels, Tensor) else labels
+        # A subclass, such as MONAI's MetaTensor, keeps records that do not survive regrouping.
+        plain = Inputs({name: own.as_subclass(Tensor) for name, own in inputs.tensors.items()}).to(device)
+        return plain, labels.as_subclass(Tensor).to(device, copy=True) if isinstance(
+            labels, Tensor
+        ) else labels
+
+    def _same_outputs(self, batch: Inputs, singles: list[Inputs]) -> bool:
+        subject, prepare = self.subject, self.subject.modality.prepare
+        shortest = sorted(range(len(singles)), key=lambda row: singles[row].values.numel())[:4]
+        try:
+            together = subject.outputs(prepare(batch[torch.tensor(shortest)]), exact=True)
+            apart = torch.cat([subject.outputs(prepare(singles[row]), exact=True) for row in shortest])
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return False
+        scale = float(apart.nan_to_num(0, 0, 0).abs().median())
+        return together.shape == apart.shape and together.allclose(apart, 1e-4, 1e-4 * scale, equal_nan=True)
 
     def _around_hooks(self) -> tuple[Tensor, Tensor]:
         raw = self.clean.first_raw(FIRST)
@@ -74,18 +94,24 @@ class ProbeSource:
         return before, self._read(raw, self.loader)[0].values
 
     def open(self, loader: Iterable[Any], split: str, count: int, like_clean: bool = False) -> Samples:
+        (samples := self._open(loader, split, count, like_clean)).check(self._same_outputs)
+        return samples
+
+    def _open(self, loader: Iterable[Any], split: str, count: int, like_clean: bool) -> Samples:
         """Unrelated data gets another order than the clean data's, in case its rows are twins after all."""
         order = loader, partial(self._read, loader=loader), self.seed, "clean" if like_clean else "other"
         samples: Samples
         if is_indexable(loader):
-            samples = Indexed(*order)  # type: ignore[arg-type]
+            samples = Indexed(*order, self.model)  # type: ignore[arg-type]
         else:
             count, limit = (FIRST, FIRST) if self.runtime.rehearsal else (count, STREAM_LIMIT)
             most_batches = self.runtime.most_batches
             if split != CLEAN and like_clean:
                 # Twins are read exactly as far as the clean samples.
                 limit, most_batches = self.clean.total if self.clean.cut_short else limit, None
-            samples = Streamed(*order, count, limit, most_batches, self.runtime, self.model)
+            with (generators := OwnGenerators(loader)).kept():
+                generators.seed(self.seed, "stream")
+                samples = Streamed(*order, count, limit, most_batches, self.runtime, self.model)
         if not len(samples):
             raise ValueError(
                 f"The loader of {split!r} gave no samples. It is empty, or an iterator that is used up."
@@ -112,18 +138,20 @@ class ProbeSource:
     def positions(self, samples: Samples, count: int) -> list[np.ndarray]:
         return shard(min(count, len(samples)), self.batch_size, self.runtime.ranks)
 
-    def clean_probes(self, count: int) -> Iterator[Probe]:
-        """This rank's clean batches, with whatever was computed on them when an audit read ahead."""
+    def clean_probes(self, count: int) -> Iterator[list[Probe]]:
+        """This rank's clean batches, each as a probe for each shape, with what reading ahead has computed."""
         positions = self.positions(self.clean, count)
         yield from self._held[: len(positions)]
-        for batch in self.clean.batches(positions[len(self._held) :]):
-            probe = self.make_probe(batch)
-            if known := self._known_outputs.get(int(batch.position[0])):
-                mark, outputs = known
-                # A dataset that draws from a generator of its own gives other inputs the second time.
-                if torch.equal(_mark(probe.head(len(outputs))), mark):
-                    probe.record_outputs(torch.arange(len(outputs)), outputs)
-            yield probe
+        for group in self.clean.batches(positions[len(self._held) :]):
+            yield [self._with_known_outputs(self.make_probe(batch)) for batch in group]
+
+    def _with_known_outputs(self, probe: Probe) -> Probe:
+        if known := self._known_outputs.get(int(probe.position[0])):
+            mark, outputs = known
+            # A dataset with randomness that is out of our reach gives other inputs the second time.
+            if torch.equal(_mark(probe.head(len(outputs))), mark):
+                probe.record_outputs(torch.arange(len(outputs)), outputs)
+        return probe
 
     def read_ahead(
         self, observe: Callable[[Probe], dict[str, Tensor]], count: int, loader: Iterable[Any] | None
@@ -133,23 +161,24 @@ class ProbeSource:
 
     def _other_ahead(self, loader: Iterable[Any], count: int) -> Iterator[Probe]:
         samples = self.open(loader, "fit_on", count, like_clean=True)
-        for batch in samples.batches(self.positions(samples, count)):
+        for batch in chain.from_iterable(samples.batches(self.positions(samples, count))):
             probe = self.make_probe(batch)
             probe.shared = ()
             yield probe
 
     def _clean_ahead(self, count: int) -> Iterator[Probe]:
         # Whole batches are loaded, so that they line up with those of the pass.
-        for number, probe in enumerate(self.clean_probes(len(self.clean))):
-            if probe.position[0] >= count:
-                break
-            if number == len(self._held) and (number + 1) * probe.inputs.values.nbytes <= HELD_BYTES:
-                self._held.append(probe)
+        ranks, size = self.runtime.ranks.size, self.batch_size
+        for number, group in enumerate(self.clean_probes(-(-count // (size * ranks)) * size * ranks)):
+            nbytes = sum(probe.inputs.values.nbytes for probe in group)
+            if held := number == len(self._held) and (number + 1) * nbytes <= HELD_BYTES:
+                self._held.append(group)
+            for probe in (probe for probe in group if probe.position[0] < count):
                 for explainer, limit in sorted(self.shared, key=lambda entry: -entry[1]):
-                    if probe.position[0] < limit:
+                    if held and probe.position[0] < limit:
                         probe.within(limit).attribution(explainer)
-            yield (probe := probe.within(count))
-            self._known_outputs[int(probe.position[0])] = _mark(probe), probe.outputs
+                yield (part := probe.within(count))
+                self._known_outputs[int(part.position[0])] = _mark(part), part.outputs
 
 
 def _mark(probe: Probe) -> Tensor:

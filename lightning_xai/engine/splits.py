@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from lightning_xai.core.probe import Probe
@@ -37,8 +38,10 @@ class Split:
                 )
         if source.runtime.rehearsal:
             clean = source.make_probe(source.first)
-            batch = None if self.samples is None else self.samples.first(FIRST)
-            source.subject.outputs(self.probe(source, clean if batch else clean.head(2), batch).inputs[:1])
+            places = clean.position if self.shift.paired else np.arange(min(len(self.samples or ()), FIRST))
+            loaded = next(self.samples.batches([places])) if self.samples else []
+            tried = list(self.probes(source, [clean if loaded else clean.head(2)], loaded))
+            source.subject.outputs(tried[0].inputs[:2])
 
     def _misaligned(self, reason: str) -> ValueError:
         return ValueError(
@@ -46,12 +49,23 @@ class Split:
             "each clean sample in the same order, or declare it as `Unpaired(loader)`."
         )
 
-    def probe(self, source: ProbeSource, clean: Probe | None, batch: Batch | None) -> Probe:
-        if batch is None:
-            assert isinstance(self.shift, Computed) and clean is not None
-            return clean.twin(self.shift.twin(clean), self.name, self.shift)
+    def probes(self, source: ProbeSource, clean: list[Probe], loaded: list[Batch]) -> Iterator[Probe]:
+        """The shifted samples at the places of these clean ones, as a probe for each pair of shapes."""
+        if isinstance(self.shift, Computed):
+            yield from (own.twin(self.shift.twin(own), self.name, self.shift) for own in clean)
+        for batch in loaded:
+            for own in clean:
+                if len(rows := np.flatnonzero(np.isin(batch.position, own.position))):
+                    part = batch if len(rows) == len(batch.position) else batch[rows]
+                    yield self._beside(source, own.at(part.position), part)
+            # An unpaired split may have samples with no clean one at their place.
+            taken = [place for own in clean for place in own.position]
+            if len(rest := np.flatnonzero(~np.isin(batch.position, taken))):
+                yield source.make_probe(batch[rest], self.name, self.shift)
+
+    def _beside(self, source: ProbeSource, clean: Probe, batch: Batch) -> Probe:
         loaded = source.make_probe(batch, self.name, self.shift, clean)
-        if not self.shift.paired or clean is None:
+        if not self.shift.paired:
             return loaded
         labels = [one.labels.double() for one in (loaded, clean) if one.labels is not None]
         if len(labels) == 2 and not torch.allclose(labels[0], labels[1], equal_nan=True):
@@ -65,14 +79,16 @@ def probes(source: ProbeSource, splits: list[Split], count: int) -> Iterator[tup
     feeds = {s: own.batches(source.positions(own, s.count), len(loaded)) for s, own in loaded.items()}
     cleans = source.clean_probes(count)
     while True:
-        clean, busy = next(cleans, None), False
-        if clean is not None:
-            yield None, (clean := clean.within(count))
+        clean = _within(next(cleans, []), count)
+        yield from ((None, probe) for probe in clean)
+        busy = bool(clean)
         for split in splits:
-            twin = clean.within(split.count) if clean and clean.position[0] < split.count else None
-            batch = next(feeds[split], None) if split in feeds else None
-            if batch is not None or (split not in feeds and twin is not None):
-                busy = True
-                yield split, split.probe(source, twin, batch)
-        if clean is None and not busy:
+            batches = next(feeds[split], []) if split in feeds else []
+            busy |= bool(batches)
+            yield from ((split, own) for own in split.probes(source, _within(clean, split.count), batches))
+        if not busy:
             return
+
+
+def _within(probes: list[Probe], count: int) -> list[Probe]:
+    return [probe.within(count) for probe in probes if probe.position[0] < count]

@@ -1,18 +1,18 @@
 """Loaders that can only be read from the start: the chosen samples are kept as they pass."""
 
+import copy
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_xai.core.inputs import Inputs
 from lightning_xai.core.private import unsharded, with_own_workers
-from lightning_xai.core.seeding import CPU, seed_globals
+from lightning_xai.core.seeding import CPU
 from lightning_xai.engine.runtime import Runtime
 from lightning_xai.engine.samples import Batch, ReadBatch, Samples, priority
 
@@ -26,9 +26,11 @@ def _own_iterator(loader: Iterable[Any]) -> Iterator[Any]:
         return iter(loader)
     own = with_own_workers(loader)
     owner = own if own.batch_sampler is None else own.batch_sampler
-    if isinstance(sampler := getattr(owner, "sampler", None), DistributedSampler):
-        # Through `vars`, since a DataLoader refuses changes.
-        vars(owner)["sampler"] = unsharded(sampler)
+    if (sampler := getattr(owner, "sampler", None)) is not None:
+        # Through `vars`, since a DataLoader refuses changes. A copy, since a sampler may count its epochs.
+        vars(owner)["sampler"] = (
+            unsharded(sampler) if isinstance(sampler, DistributedSampler) else copy.copy(sampler)
+        )
     return iter(own)
 
 
@@ -46,7 +48,6 @@ class Streamed(Samples):
         model: nn.Module,
     ) -> None:
         self.device, self.model, ranks = runtime.device, model, runtime.ranks
-        seed_globals(seed, "stream")
         raw = _own_iterator(loader)
         self._opening = list(islice(raw, 1))
         batches = map(read, chain(self._opening, raw))
@@ -60,29 +61,26 @@ class Streamed(Samples):
             limit = min(limit, most_batches * batch_size * stride)
         self.limit = max(limit, count)
 
-        kept: list[tuple[int, int, Inputs, Any]] = []
+        kept: list[tuple[int, int, Batch]] = []
         self.total = 0
         for inputs, labels in chain(opening, batches):
             slots = (self.total + np.arange(len(inputs))) * stride + offset
             # Cut at a sample, not a batch, so that twins in batches of another size still line up.
             slots = slots[slots < self.limit]
             self.total += len(slots)
-            for row, (slot, rank) in enumerate(
-                zip(slots.tolist(), priority(slots, seed, salt).tolist(), strict=True)
-            ):
+            whole = Batch(inputs, labels, slots, slots)
+            for row, rank in enumerate(priority(slots, seed, salt).tolist()):
                 if len(kept) < count or -rank > kept[0][0]:
-                    # Indexed by a tensor, which copies: a view would keep the whole batch alive.
-                    rows = torch.tensor([row])
-                    label = labels[rows].cpu() if isinstance(labels, Tensor) else labels
                     push = heapq.heappush if len(kept) < count else heapq.heapreplace
-                    push(kept, (-rank, slot, inputs[rows].to(CPU), label))
+                    push(kept, (-rank, int(slots[row]), whole[[row]].to(CPU)))
             if len(slots) < len(inputs):
                 self.cut_short = True
                 break
         if stride > 1:
             kept, self.total = list(chain(*ranks.gather(kept))), sum(ranks.gather(self.total))
             self.cut_short = any(ranks.gather(self.cut_short))
-        self.kept = sorted(kept, key=lambda sample: -sample[0])[:count]
+        ordered = enumerate(sorted(kept, key=lambda sample: -sample[0])[:count])
+        self.kept = [replace(one, position=np.array([place])) for place, (_, _, one) in ordered]
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -90,8 +88,6 @@ class Streamed(Samples):
     def first_raw(self, count: int) -> Any:
         return self._opening[0]
 
-    def batches(self, positions: Sequence[np.ndarray], share: int = 1) -> Iterator[Batch]:
+    def batches(self, positions: Sequence[np.ndarray], share: int = 1) -> Iterator[list[Batch]]:
         for position in positions:
-            _, slots, inputs, labels = zip(*(self.kept[at] for at in position), strict=True)
-            joined = torch.cat(labels).to(self.device) if isinstance(labels[0], Tensor) else labels[0]
-            yield Batch(Inputs.join(inputs, self.model).to(self.device), joined, np.array(slots), position)
+            yield [batch.to(self.device) for batch in self._grouped(self.kept[at] for at in position)]

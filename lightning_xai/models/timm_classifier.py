@@ -4,6 +4,7 @@ from typing import Any
 
 import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+from torch import Tensor
 
 from lightning_xai.models.classifier import Classifier, read_weights
 
@@ -54,10 +55,19 @@ class TimmClassifier(Classifier):
         self._published_head = download and self.net.num_classes == published.get("num_classes")
         self.untrained = not self._published_head
         if weights:
-            head = read_weights(weights).get(f"{published['classifier']}.weight")
-            if outputs is None and head is not None:
-                self.net.reset_classifier(len(head))
+            stored = read_weights(weights)
+            head = stored.get(f"{published['classifier']}.weight")
+            self._match_head(stored, len(head) if outputs is None and head is not None else outputs)
             self.load_weights(weights)
+
+    def _match_head(self, weights: dict[str, Tensor], outputs: int | None) -> None:
+        """In some of timm's models, a head that was reset has other layers than one that was built."""
+        shapes = [
+            {name: value.shape for name, value in own.items()} for own in (weights, self.net.state_dict())
+        ]
+        if outputs and shapes[0] != shapes[1]:
+            self.net.reset_classifier(outputs)
+            self.net.to(self.device, self.dtype)
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -106,6 +116,6 @@ class TimmClassifier(Classifier):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         classes = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].get("classes")
-        if classes and len(classes) != self.net.num_classes:
-            self.learn_classes(classes)
+        weights = {name.removeprefix("net."): value for name, value in checkpoint["state_dict"].items()}
+        self._match_head(weights, len(classes) if classes else self.net.num_classes)
         self.classes, self.untrained, self._published_head = classes, False, False

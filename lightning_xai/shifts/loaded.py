@@ -23,6 +23,9 @@ class Loaded(Shift):
     def __hash__(self) -> int:
         return id(self.loader)
 
+    def describe(self) -> str:
+        return repr(self)
+
     def __repr__(self) -> str:
         return "Undeclared" if type(self) is Loaded else type(self).__name__
 

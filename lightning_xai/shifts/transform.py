@@ -8,15 +8,24 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core.inputs import BARE, Inputs
-from lightning_xai.core.modality import Modality
+from lightning_xai.core.objects import fingerprint
 from lightning_xai.core.probe import Probe
-from lightning_xai.core.seeding import random_state, seed_globals
+from lightning_xai.core.seeding import OwnGenerators, random_state
 from lightning_xai.core.shift import Computed
+from lightning_xai.core.subject import Subject
+
+# The batch in which a function that is random, or that depends on a sample's place, sees each sample.
+COPIES = 16
+ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
 class Transform(Computed):
-    """`fn` maps a batch of the model's inputs, already normalised, to their twins."""
+    """`fn` maps a batch of the model's inputs, already normalised, to their twins.
+
+    A function that is random or mixes samples is called once for each sample, on a batch that holds it, so
+    that a twin depends on neither `chunk_size` nor the ranks.
+    """
 
     fn: Callable[..., Any]
 
@@ -24,28 +33,74 @@ class Transform(Computed):
         if not callable(self.fn):
             raise TypeError(f"`Transform` takes a function of the input batch, not {type(self.fn).__name__}.")
 
+    def describe(self) -> str:
+        return f"Transform({getattr(self.fn, '__name__', type(self.fn).__name__)}) #{fingerprint(self.fn)}"
+
     def twin(self, clean: Probe) -> Inputs:
-        device = clean.subject.device
-        before = random_state(device)
-        twins = self._call(clean.inputs, clean.modality)
-        if random_state(device) == before:
-            return twins
-        # It drew random numbers. One sample at a time, each draws the same whatever batch it is in.
-        parts = []
-        for row, index in enumerate(clean.index.tolist()):
-            seed_globals(clean.seed, "transform", index, device=device)
-            parts.append(self._call(clean.inputs[row : row + 1], clean.modality))
-        return Inputs.join(parts, clean.subject.model)
+        subject, key = clean.subject, ("transform", id(self))
+        if key not in subject.memo:
+            subject.memo[key] = _Trial(self.fn, subject)
+        trial: _Trial = subject.memo[key]
+        with trial.generators.kept():
+            if trial.by_row:
+                before = random_state(subject.device)
+                twins = trial.call(clean.inputs)
+                # It may draw only for some inputs, which the trial did not have.
+                if random_state(subject.device) == before:
+                    return twins
+            parts = [trial.twin(clean, row) for row in range(len(clean))]
+        if len({part.shapes for part in parts}) > 1 and "attention_mask" not in parts[0].tensors:
+            raise ValueError(
+                "The `Transform` gives samples of several shapes, and padding them could change the model's "
+                "output. Resize them to one shape in the function, or give the twins as `Paired(loader)`."
+            )
+        return Inputs.join(parts, subject.model)
+
+
+class _Trial:
+    """Calls the function, having tried on the first clean samples what its twins depend on.
+
+    Attributes:
+        mixes: Whether a sample's twin depends on the other samples of its batch.
+        by_row: Whether it depends on nothing but that sample, so that any batch gives the same.
+    """
+
+    def __init__(self, fn: Callable[..., Any], subject: Subject) -> None:
+        self.fn, self.modality, self.generators = fn, subject.modality, OwnGenerators(fn)
+        sample = self.modality.sample[:COPIES]
+        rows = torch.arange(len(sample))
+
+        def twins(order: Tensor, seed: int = 0) -> Inputs:
+            self.generators.seed("trial", seed, device=subject.device)
+            return self.call(sample[order])
+
+        with self.generators.kept():
+            whole, even = twins(rows), rows % 2 == 0
+            self.mixes = not whole[even].equals(twins(rows - rows % 2)[even], ROUNDING)
+            # Fewer samples, in other places and with other draws.
+            moved = rows.flip(0)[: max(2, len(rows) - 3)]
+            self.by_row = not self.mixes and whole[moved].equals(twins(moved, seed=1), ROUNDING)
+
+    def twin(self, clean: Probe, row: int) -> Inputs:
+        """The sample takes a random place among the first clean samples, or among copies of itself."""
+        one, others = clean.inputs[row : row + 1], self.modality.sample
+        if not self.mixes:
+            others = one[torch.zeros(COPIES, dtype=torch.long)]
+        elif others.shapes != one.shapes:
+            others = clean.inputs
+        place = int(clean.generator(row, "place").integers(len(others)))
+        batch = Inputs.join([others[:place], one, others[place + 1 :]], clean.subject.model)
+        self.generators.seed(clean.seed, "transform", int(clean.index[row]), device=clean.subject.device)
+        # Indexed by a tensor, which copies: a view would keep the whole batch alive.
+        return self.call(batch)[torch.tensor([place])]
 
     @torch.no_grad()
-    def _call(self, inputs: Inputs, modality: Modality) -> Inputs:
+    def call(self, inputs: Inputs) -> Inputs:
         # A copy, so that an in-place function cannot change the clean inputs.
         given = inputs.copy()
-        given = given.with_values(modality.restore(given.values))
-        shifted = self._apply(given)
+        shifted = self._apply(given.with_values(self.modality.restore(given.values)))
         if isinstance(shifted, Mapping) and inputs.key in shifted:
-            tensors = {name: value for name, value in shifted.items() if isinstance(value, Tensor)}
-            twins = Inputs({inputs.key: tensors[inputs.key], **tensors})
+            twins = inputs.with_tensors({k: v for k, v in shifted.items() if isinstance(v, Tensor)})
         else:
             twins = inputs.with_values(shifted)
         if not isinstance(twins.values, Tensor) or twins.values.shape[:1] != (len(inputs),):
@@ -53,7 +108,7 @@ class Transform(Computed):
             raise ValueError(
                 f"A `Transform` must return one twin for each input, but gave {found} for {len(inputs)}."
             )
-        return modality.prepare(twins.to(inputs.values.device))
+        return self.modality.prepare(twins.to(inputs.values.device))
 
     def _apply(self, inputs: Inputs) -> Any:
         if inputs.key == BARE:

@@ -1,5 +1,6 @@
 """What audits take from a Trainer: its loaders, its ranks, its folders."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,9 +12,9 @@ from lightning_xai.core.model.precision import NAMES
 from lightning_xai.core.private import loaders_of
 from lightning_xai.core.shift import Shift
 from lightning_xai.engine import progress
+from lightning_xai.engine.datasets import is_indexable
 from lightning_xai.engine.ranks import Ranks
 from lightning_xai.engine.runtime import Runtime, transfer_hooks
-from lightning_xai.engine.samples import is_indexable
 from lightning_xai.engine.settings import check_shifts
 from lightning_xai.shifts.loaded import Loaded
 
@@ -137,7 +138,8 @@ def _train_loader(trainer: Any) -> Any:
     if type(owner).train_dataloader.__qualname__.startswith("DataHooks."):
         return None
     if trainer.datamodule is not None:
-        # `validate` and `test` set up only their own stage.
+        # `validate` and `test` set up only their own stage. A copy, since `setup` may split the data anew.
+        owner = copy.copy(owner)
         owner.setup("fit")
     return owner.train_dataloader()
 

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+import lightning_xai as xai
 from lightning_xai import Novel, Paired, Unpaired
 from lightning_xai.data.digits import DigitsDataModule
 from lightning_xai.data.folders import ImageFolderDataModule
@@ -179,3 +180,16 @@ def test_a_shift_that_lacks_a_class_is_pointed_out():
     write_folders("night", ["Dog"])
     with pytest.warns(UserWarning, match="'night' lacks 1 of the 2 clean classes, such as 'cat'"):
         ImageFolderDataModule("photos", shifted={"night": "night"}).setup()
+
+
+def test_fitting_the_surrogate_on_the_training_pictures_keeps_a_loaded_head(no_page):
+    write_folders("photos/train", ["ant", "bee"])
+    write_folders("photos/test", ["ant", "bee"])
+    save_file(
+        TimmClassifier("test_resnet", pretrained=False, num_classes=2).net.state_dict(), "w.safetensors"
+    )
+    model = TimmClassifier("test_resnet", pretrained=False, weights="w.safetensors")
+    head, tester = model.net.get_classifier(), trainer()
+    tester.callbacks.append(audit := xai.SurrogateFidelity(fit_on="train", shifts={}))
+    tester.test(model, ImageFolderDataModule("photos", classes=["ant", "bee"], image_size=32), verbose=False)
+    assert model.net.get_classifier() is head and audit.report.scalars()

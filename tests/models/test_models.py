@@ -169,3 +169,16 @@ def test_the_regressor_learns_a_line_from_plain_loaders(shape):
     data = DataLoader(TensorDataset(inputs, targets.reshape(shape)), 16)
     trainer(max_epochs=15, enable_checkpointing=False).fit(model, data)
     assert (model(inputs) - targets).square().mean() < 0.02 * targets.var()
+
+
+@pytest.mark.parametrize("name", ["repvit_m0_9", "levit_128s", "efficientformer_l1", "test_vit"])
+def test_a_model_that_was_given_a_new_head_reloads(name):
+    model = TimmClassifier(name, pretrained=False)
+    model.learn_classes(["a", "b"])
+    saver = L.Trainer(accelerator="cpu", logger=False)
+    saver.strategy.connect(model)
+    saver.save_checkpoint("last.ckpt")
+    save_file(model.net.state_dict(), "net.safetensors")
+    from_weights = TimmClassifier(name, classes=["a", "b"], weights="net.safetensors")
+    for loaded in (TimmClassifier.load_from_checkpoint("last.ckpt"), from_weights):
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
