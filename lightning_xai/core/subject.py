@@ -56,8 +56,8 @@ class Subject:
         self._casts: dict[torch.dtype, modes.Swap] = {}
         # The modes that this model has been found to need in every call, by name.
         self._needed: dict[str, Mode] = {}
-        # None while plain autograd serves. Otherwise the kinds of cut that gradients do not pass.
-        self._closed: frozenset[str] | None = None
+        # Whether the model freezes a part of itself, so that plain autograd would miss it.
+        self._frozen = False
 
     def chunks(self, count: int) -> Iterator[slice]:
         return (slice(start, start + self.chunk_size) for start in range(0, count, self.chunk_size))
@@ -84,11 +84,14 @@ class Subject:
         """What gradients are taken at: the inputs, or the tokens' embeddings."""
         return self.modality.leaf(self, inputs)
 
-    def _outputs(self, inputs: Inputs, precision: Precision, *more: Mode, cuts: Any = None) -> Tensor:
-        if cuts is None and self._closed is not None and torch.is_grad_enabled():
-            cuts = frozen.OpenCuts(self.model, self._closed)
-        outputs = self.head(self.run(inputs, precision, *more, *([cuts] if cuts else [])))
-        outputs = widen(cuts.reattached(outputs) if cuts else outputs)
+    def _outputs(self, inputs: Inputs, precision: Precision, *more: Mode) -> Tensor:
+        if self._frozen and torch.is_grad_enabled():
+            cuts = frozen.OpenCuts(self.model)
+            outputs = cuts.reattached(self.head(self.run(inputs, precision, *more, cuts)))
+            # A copy, so that a cut at the very end has an edge that can be closed.
+            cuts.keep_branches_only(outputs := widen(outputs).clone())
+        else:
+            outputs = widen(self.head(self.run(inputs, precision, *more)))
         return outputs.reshape(len(inputs), -1) if self.task.axes == 1 else outputs
 
     def run(self, inputs: Inputs, precision: Precision, *more: Mode) -> Any:
@@ -123,15 +126,16 @@ class Subject:
             )
 
     def _differentiate(self, *more: Mode) -> tuple[Tensor, Tensor | None]:
-        """One sample's outputs, and the gradient of the first of them if there is one."""
+        """One sample's outputs, and the gradient of a mixture of them if there is one."""
         one, exact = self.sample[:1], self.precision.exact
         try:
             leaf = self.leaf(one).detach().requires_grad_()
             with torch.enable_grad(), self.without_tf32():
                 outputs = self._outputs(self.modality.with_leaf(one, leaf), exact, *more)
                 if outputs.requires_grad:
-                    first = outputs.flatten()[0]
-                    return outputs.detach(), torch.autograd.grad(first, leaf, allow_unused=True)[0]
+                    # Unequal weights, since probabilities have a constant sum.
+                    weights = torch.arange(outputs.numel()).cos().to(outputs).view_as(outputs)
+                    return outputs.detach(), torch.autograd.grad(outputs, leaf, weights, allow_unused=True)[0]
                 return outputs, None
         except (NotApplicable, RuntimeError) as error:
             if "modified by an inplace operation" in str(error) and "copies" not in self._needed:
@@ -144,18 +148,14 @@ class Subject:
 
     @cached_property
     def _trial(self) -> tuple[Tensor, Tensor | None, Survey]:
-        """`_differentiate`, through whichever of the model's cuts hide a part of its response."""
+        """`_differentiate`, through the model's frozen branches if it has any."""
         found = self._differentiate(survey := Survey(), notice := frozen.NoticeCuts())
         if notice.found:
-
-            def call(leaf: Tensor, cuts: frozen.OpenCuts | None) -> Tensor:
-                inputs = self.modality.with_leaf(self.sample, leaf)
-                return self._outputs(inputs, self.precision.exact, cuts=cuts)
-
-            with suppress(NotApplicable):
-                self._closed = frozen.cuts_to_keep(self.model, call, self.leaf(self.sample).detach())
-            if self._closed is not None:
-                found = self._differentiate(survey := Survey())
+            self._frozen = True
+            opened = self._differentiate(opened_survey := Survey())
+            # Many cuts only serve logging, and plain autograd is faster.
+            self._frozen = not _close(opened[1], found[1], 0)
+            found, survey = (opened, opened_survey) if self._frozen else (found, survey)
         return *found, survey
 
     @property

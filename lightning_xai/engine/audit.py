@@ -30,7 +30,7 @@ class BaseAudit(Settings):
     default_samples: ClassVar[int] = 2000
     # Whether a twin is explained for its clean sample's target, rather than for its own.
     follows_twin: ClassVar[bool] = False
-    # For a stat whose mean over a ladder's conditions would say nothing: what to take instead.
+    # How to combine a stat over a ladder's corruptions, where a mean would be wrong.
     over_ladder: ClassVar[Mapping[str, Callable[[list[float]], float]]] = {}
     # The stats that summaries show, each with a sentence on how to read it. By default all.
     headline: Mapping[str, str] = {}

@@ -77,7 +77,7 @@ class Pass:
         """Try every audit on a sample or two, so that what cannot work fails before any training."""
         probe = self.source.make_probe(self.source.first).head(2)
         for job in self.limits[None]:
-            # Once its explainers work, the rest of such an audit is slow and does not fail.
+            # Of an audit with explainers, only those are tried: its `observe` is too slow for a trial.
             for explainer in job.audit.active:
                 probe.head(1).attribution(explainer)
             if not job.audit.active:
@@ -96,7 +96,7 @@ class Pass:
         for note in getattr(self.source.subject, "notes", ()):
             self.source.note(note)
         sections, frames, shown = [], {}, list[Any]()
-        # A figure that several audits can draw goes to the first, so to the one with most samples.
+        # The largest audit first, so that a figure which several can draw comes from the most samples.
         for job, *parts in sorted(zip(jobs, *ranks, strict=True), key=lambda entry: -entry[0].run.count):
             rows = {name: joined(own[name] for own, _ in parts) for name in (CLEAN, *job.run.shifts)}
             sections.append(section := _section(job.audit, Summary(job.run, rows, shown)))

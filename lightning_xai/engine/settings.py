@@ -74,12 +74,14 @@ class Settings:
     seed: int | None = setting(None, checks.whole, 0, 2**63 - 1)
     chunk_size: int | None = setting(None, checks.whole, 1, 1_000_000)
     precision: str | int | None = setting(None, lambda _, name: full_name(name))
-    name: str | None = setting(None, lambda _, name: checks.key_part("an audit", name))
+    name: str | None = setting(None, lambda _, name: name and checks.key_part("an audit", name))
     report_dir: str | Path | None = setting(None, lambda _, path: Path(path))
 
     def __post_init__(self) -> None:
         for own in fields(self):
-            value = getattr(self, own.name)
+            # A subclass may give a setting its own default, as a class attribute.
+            if (value := getattr(self, own.name)) is None and own.default is None:
+                setattr(self, own.name, value := getattr(type(self), own.name))
             if "check" in own.metadata and not (value is None and own.default is None):
                 setattr(self, own.name, own.metadata["check"](own.name, value))
 

@@ -7,6 +7,7 @@ import captum.attr
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -265,13 +266,52 @@ def test_many_estimators_in_a_row_beside_a_detached_branch(levels):
     assert_map_of(Branched(join, torch.detach), Branched(join, lambda tensor: tensor))
 
 
-def test_a_detached_normaliser_is_part_of_the_response():
+def standardised(x):
+    return (x - x.mean((1, 2, 3), keepdim=True).detach()) / x.std((1, 2, 3), keepdim=True).detach()
+
+
+def stable_logits(model, x):
+    logits = model.live(x)
+    with torch.no_grad():
+        least = logits.amin(1, keepdim=True)
+    return logits - logits.amax(1, keepdim=True).detach() + least
+
+
+@pytest.mark.parametrize(
+    "plain",
+    [
+        stable_logits,
+        lambda model, x: model.live(standardised(x)),
+        lambda model, x: model.live(x + (x.clamp(0.4, 0.6) - x).detach()),
+        lambda model, x: model.live(x) + model.live(quantised(x)),
+    ],
+)
+def test_a_cut_that_cuts_off_no_layer_stays_also_beside_a_frozen_branch(plain):
+    assert_map_of(*[Branched(lambda model, x, cut: plain(model, x), None)] * 2)
+
     def join(model, images, cut):
-        return model.frozen(images / cut(images.std((1, 2, 3), keepdim=True))) + model.live(
-            cut(images.mean(3, True)).expand_as(images)
-        )
+        return plain(model, images) + cut(model.frozen(images) - 1)
 
     assert_map_of(Branched(join, torch.detach), Branched(join, lambda tensor: tensor))
+
+
+def test_no_grad_may_serve_an_estimator_and_a_deep_branch_in_one_model():
+    torch.manual_seed(0)
+    deep = torchvision.models.resnet18(num_classes=3).eval()
+
+    def join(model, images, freeze):
+        with torch.no_grad():
+            step = (4 * images).round() / 4 - images
+        with torch.set_grad_enabled(not freeze):
+            branch = deep(images)
+        return model.live(images + step) + branch
+
+    assert_map_of(Branched(join, True), Branched(join, False))
+
+
+def test_a_model_with_no_layers_may_be_frozen_as_a_whole():
+    found = Branched(lambda model, x, cut: cut(x.square().sum((2, 3))), torch.detach)
+    assert_map_of(found, Branched(found.join, lambda tensor: tensor))
 
 
 @pytest.mark.parametrize("explainer", ["saliency", xai.GradCAM("0.2"), xai.IntegratedGradients(4)])

@@ -44,3 +44,10 @@ def test_a_field_of_an_outside_audit_is_an_argument_and_is_recorded():
     assert report.sections[0].settings["level"] == 0.2
     with pytest.raises(ValueError, match="max_samples"):
         Above(max_samples=0)
+
+
+def test_a_subclass_may_set_its_own_default_for_a_common_setting():
+    class Small(xai.Calibration):
+        max_samples = 4
+
+    assert (Small().max_samples, Small(max_samples=7).max_samples) == (4, 7)

@@ -1,31 +1,25 @@
 """Gradients through the parts of a model that it freezes.
 
-A *cut* stops gradients: `no_grad`, `inference_mode`, a reentrant checkpoint, or a `detach`. One that freezes
-a branch must be opened, or maps would miss that branch. One that makes a straight-through estimator, as in
-`x + (x.round() - x).detach()`, must stay closed. The model's measured response tells them apart.
+A *cut* stops gradients: `no_grad`, `inference_mode`, a reentrant checkpoint, or a `detach`. A call is made
+with all of them open, and `branches.py` then closes those that freeze no branch.
 """
 
 import re
-from collections.abc import Callable, Collection
-from itertools import chain, combinations, islice
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from lightning_xai.core.model import graphs, modes
-from lightning_xai.core.model.isolation import is_out_of_memory
+from lightning_xai.core.model import branches, graphs
 from lightning_xai.core.private import SET_GRAD_ENABLED, base_of, tree_map_only
 
 IN_PLACE = re.compile(r".*[a-z]_|__(setitem|iadd|isub|imul)__")
 DETACHES = (Tensor.detach, torch.detach, Tensor.detach_, torch.tensor, Tensor.data.__get__)  # type: ignore[attr-defined]
 NEED_NO_GRAPH = (Tensor.numpy, Tensor.__array__, Tensor.__deepcopy__)
 SET_FLAG = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
-# Cuts are opened by kind. This is one kind, and a detach's kind is the operation that made its tensor.
-NO_GRAD = "no_grad"
-MOST_CHOICES = 16
-PATH_STEPS = 8
 
 
 def blocks_gradients(error: RuntimeError) -> bool:
@@ -33,28 +27,28 @@ def blocks_gradients(error: RuntimeError) -> bool:
     return "numpy()" in str(error) or "use_reentrant" in str(error)
 
 
-def _cut(func: Any, args: Any) -> str | None:
-    """The kind of cut that an operation makes, if any."""
-    if func in DETACHES and args and isinstance(args[0], Tensor) and args[0].grad_fn:
-        return args[0].grad_fn.name()
-    switched_off = (func is SET_GRAD_ENABLED and not args[0]) or torch.is_inference_mode_enabled()
-    return NO_GRAD if switched_off else None
+def _detaches(func: Any, args: Any) -> bool:
+    return func in DETACHES and bool(args) and isinstance(args[0], Tensor) and args[0].grad_fn is not None
 
 
 class NoticeCuts(TorchFunctionMode):
     found = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.found |= _cut(func, args) is not None
+        switched_off = (func is SET_GRAD_ENABLED and not args[0]) or torch.is_inference_mode_enabled()
+        self.found |= switched_off or _detaches(func, args)
         return func(*args, **(kwargs or {}))
 
 
 class OpenCuts(TorchFunctionMode):
-    """For one call, lets gradients through every cut but those of the `closed` kinds."""
+    """Lets the gradients of one call through every cut."""
 
-    def __init__(self, model: nn.Module, closed: Collection[str] = ()) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.closed, self.kinds = closed, set[str]()
+        self._detaches: set[Any] = set()
+        # The nodes made while the model had switched gradients off, and whether it has now.
+        self._frozen: set[Node] = set()
+        self._off = False
         # The tensors are held, so that no other takes one of their ids.
         self._own = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
         # What was made inside an autograd Function, each with a view of it.
@@ -69,33 +63,40 @@ class OpenCuts(TorchFunctionMode):
         self._inside[id(tensor)] = tensor, view if base_of(view) is None else view.clone()
         return self._inside[id(tensor)][1]
 
+    def keep_branches_only(self, outputs: Tensor) -> None:
+        if outputs.grad_fn:
+            branches.close_others(outputs.grad_fn, self._detaches, self._frozen)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kind := _cut(func, args):
-            self.kinds.add(kind)
-        off = not torch.is_grad_enabled()
-        if kind in self.closed or (NO_GRAD in self.closed and (off or func is SET_GRAD_ENABLED)):
-            return func(*args, **(kwargs or {}))
+        # The switch is overruled, so gradients are off only in inference mode or in an autograd Function.
+        inference = torch.is_inference_mode_enabled()
+        in_function = not torch.is_grad_enabled() and not inference
         if func is SET_GRAD_ENABLED:
+            self._off = not args[0] if torch.is_grad_enabled() else self._off
             return None
-        in_function = off and not torch.is_inference_mode_enabled()
         with torch.inference_mode(False):
             args, kwargs = tree_map_only(Tensor, self.reattached, (args, kwargs or {}))
-            # A graph that a tensor came with may be waiting for the training step's backward pass.
+            # Only graphs that are made here are noted. An older one may wait for training's backward pass.
             earlier = {id(arg) for arg in args if isinstance(arg, Tensor) and arg.grad_fn}
             result = self._run(func, args, kwargs)
             for made in (*args[:1], *(result if isinstance(result, tuple) else [result])):
                 if isinstance(made, Tensor) and made.grad_fn:
                     if id(made) not in earlier:
                         graphs.note(made)
+                    if (self._off or inference) and (id(made) not in earlier or made is result):
+                        self._frozen.add(made.grad_fn)
                     if in_function:
                         self._inside[id(made)] = made, made.view_as(made)
         return result
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if _cut(func, args):
+        if _detaches(func, args):
             tensor = args[0].to(func(*args, **kwargs), copy=True) if func is torch.tensor else args[0]
-            return tensor if func is Tensor.detach_ else tensor.view_as(tensor)
-        # The model takes these tensors to have no graph.
+            # A node of its own. That of a view would be replaced by the next operation in place.
+            marked = tensor.add_(0) if func is Tensor.detach_ else tensor.clone()
+            self._detaches.add(marked.grad_fn)
+            return marked
+        # The model expects a tensor with no graph here, and ours would raise.
         if func in NEED_NO_GRAPH:
             return func(args[0].detach(), *args[1:], **kwargs)
         if func in SET_FLAG and args[0].grad_fn:
@@ -105,52 +106,3 @@ class OpenCuts(TorchFunctionMode):
         own = isinstance(target, Tensor) and (id(target) in self._own or id(base_of(target)) in self._own)
         with torch.set_grad_enabled(not own):
             return func(*args, **kwargs)
-
-
-def cuts_to_keep(
-    model: nn.Module, call: Callable[[Tensor, OpenCuts | None], Tensor], leaf: Tensor
-) -> frozenset[str] | None:
-    """The kinds of cut to leave closed so that gradients follow the response. None means plain autograd."""
-    kinds: set[str] = set()
-
-    def slope(point: Tensor, closed: frozenset[str] | None) -> Tensor:
-        cuts, point = None if closed is None else OpenCuts(model, closed), point.clone().requires_grad_()
-        try:
-            with graphs.dropping_graphs(model), torch.enable_grad(), modes.save_copies():
-                return torch.autograd.grad(_mixed(call(point, cuts)).sum(), point)[0].nan_to_num(0, 0, 0)
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
-            return torch.zeros_like(leaf)
-        finally:
-            kinds.update(cuts.kinds if cuts else ())
-
-    def follows_better(first: frozenset[str] | None, second: frozenset[str] | None) -> bool:
-        """Walks the way that the two gradients differ, far enough to cross an estimator's steps."""
-        gap = (slopes[first] - slopes[second]).reshape(len(leaf), -1)
-        way = (gap / gap.square().mean(1, keepdim=True).sqrt()).nan_to_num().clamp(-1, 1).view_as(leaf)
-        span = way * (leaf.std(0) if len(leaf) > 1 else leaf.std(correction=0))
-        with torch.no_grad():
-            change = _mixed(call(leaf + span / 2, None)) - _mixed(call(leaf - span / 2, None))
-        points = [leaf + span * ((step + 0.5) / PATH_STEPS - 0.5) for step in range(PATH_STEPS)]
-        means = (torch.stack([slope(point, one) for point in points]).mean(0) for one in (first, second))
-        a, b = (((mean * span).reshape(len(leaf), -1).sum(1) - change).norm() for mean in means)
-        # Where the response cannot tell, a branch adds to the gradient and an opened estimator takes from it.
-        return bool(a < b if min(a, b) < 0.7 * max(a, b) else slopes[first].norm() > slopes[second].norm())
-
-    slopes = {closed: slope(leaf, closed) for closed in (None, frozenset[str]())}
-    subsets = (frozenset(part) for size in range(len(kinds)) for part in combinations(sorted(kinds), size))
-    best = None
-    # Those that open least come first, and win a tie.
-    for closed in reversed(list(islice(subsets, MOST_CHOICES))):
-        slopes[closed] = found = slope(leaf, closed) if closed else slopes[closed]
-        differs = found.any() and (found - slopes[best]).norm() > 1e-5 * found.norm()
-        if differs and (not slopes[best].any() or follows_better(closed, best)):
-            best = closed
-    return best
-
-
-def _mixed(outputs: Tensor) -> Tensor:
-    """One number for each sample that depends on all of its outputs, also where they sum to 1."""
-    rows = outputs.flatten(1).nan_to_num(0, 0, 0)
-    return rows @ torch.arange(1, rows.shape[1] + 1).cos().to(rows)
