@@ -69,6 +69,12 @@ class ProbeSource:
     def _read(self, batch: Any, loader: Iterable[Any]) -> tuple[Inputs, Any]:
         transfer, device = self.runtime.transfer, self.runtime.device
         inputs, labels = batches.split(transfer(batch, loader) if transfer else batch, self.stated.unpack)
+        if isinstance(labels, Tensor) and labels.ndim and len(labels) != len(inputs):
+            raise ValueError(
+                f"A batch has {len(labels)} labels, but the first axis of its inputs has {len(inputs)} rows. "
+                "Inputs need a row for each sample. If they are time-first or flat with offsets, make such "
+                "rows in `Adapter(unpack=...)` and undo that in its `forward`."
+            )
         # A subclass, such as MONAI's MetaTensor, keeps records that do not survive regrouping.
         plain = Inputs({name: own.as_subclass(Tensor) for name, own in inputs.tensors.items()}).to(device)
         return plain, labels.as_subclass(Tensor).to(device, copy=True) if isinstance(

@@ -212,3 +212,18 @@ def test_fitting_on_the_training_data_in_a_test_does_not_split_the_data_anew():
     module, audit = Splits(), xai.SurrogateFidelity(fit_on="train", shifts={})
     trainer(audit).test(Lit(), module, verbose=False)
     assert module.test is module.tested and audit.report.scalars()
+
+
+def test_time_first_batches_are_refused_with_advice_that_works():
+    class TimeFirst(LastState):
+        def forward(self, ids):
+            return super().forward(ids.T)
+
+    model, (ids, labels) = TimeFirst(), padded(texts(10))
+    with pytest.raises(ValueError, match="time-first"):
+        confidences(model, [(ids.T, labels)])
+    adapter = xai.Adapter(forward=lambda model, x: model(x.T), unpack=lambda batch: (batch[0].T, batch[1]))
+    expected = model(ids.T).softmax(1).amax(1).tolist()
+    assert confidences(model, [(ids.T, labels)], adapter=adapter).tolist() == pytest.approx(
+        expected, abs=1e-5
+    )
