@@ -22,6 +22,25 @@ def is_indexable(loader: Any) -> bool:
     return loader.batch_sampler is not None and type(loader).__iter__ is data.DataLoader.__iter__
 
 
+def check_numbering(split: str, loader: Any, clean_loader: Any) -> None:
+    """An ImageFolder numbers its own folders, so one that lacks a class gives later ones other numbers."""
+
+    def numbering(loader: Any) -> dict[str, int]:
+        dataset = getattr(loader, "dataset", None)
+        while isinstance(dataset, data.Subset):
+            dataset = dataset.dataset
+        return {} if getattr(dataset, "target_transform", None) else getattr(dataset, "class_to_idx", {})
+
+    clean = numbering(clean_loader)
+    for name, number in numbering(loader).items():
+        if clean.get(name, number) != number:
+            raise ValueError(
+                f"The class {name!r} is number {number} in {split!r} and {clean[name]} in the clean data. "
+                "Give the shifted dataset the clean numbers: "
+                "`shifted.target_transform = lambda n: clean.class_to_idx[shifted.classes[n]]`."
+            )
+
+
 def _keys(sampler: Any) -> Sequence[Any]:
     """Every dataset key that a sampler can give, once."""
     if isinstance(sampler, data.DistributedSampler):

@@ -8,6 +8,7 @@ import torch
 
 from lightning_xai.core.probe import Probe
 from lightning_xai.core.shift import Computed, Shift
+from lightning_xai.engine.datasets import check_numbering
 from lightning_xai.engine.samples import Batch, Samples
 from lightning_xai.engine.source import FIRST, ProbeSource
 from lightning_xai.shifts.loaded import Loaded
@@ -29,6 +30,8 @@ class Split:
                 "`Unpaired(loader)` or `Novel(loader)` in `shifts` to get accuracy and ECE."
             )
         if isinstance(self.shift, Loaded):
+            if self.shift.labelled:
+                check_numbering(self.name, self.shift.loader, source.loader)
             self.samples = source.open(self.shift.loader, self.name, max(count, FIRST), self.shift.paired)
             if source.runtime.rehearsal and (self.samples.cut_short or source.clean.cut_short):
                 return

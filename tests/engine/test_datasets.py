@@ -10,9 +10,12 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
 import lightning_xai as xai
 from tests.support import toys
+from tests.support.files import write_folders
 from tests.support.trainers import Lit, same, scalars, trainer
 
 pytestmark = [pytest.mark.usefixtures("no_page"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -227,3 +230,19 @@ def test_time_first_batches_are_refused_with_advice_that_works():
     assert confidences(model, [(ids.T, labels)], adapter=adapter).tolist() == pytest.approx(
         expected, abs=1e-5
     )
+
+
+def test_an_image_folder_that_lacks_a_class_is_refused_with_advice_that_works():
+    write_folders("clean", ["ant", "bee", "cow"])
+    write_folders("night", ["ant", "cow"])
+    clean, shifted = (ImageFolder(name, ToTensor()) for name in ("clean", "night"))
+
+    def labels():
+        shifts = {"night": xai.Unpaired(data.DataLoader(data.Subset(shifted, range(10)), 4))}
+        report = xai.evaluate(toys.cnn(), data.DataLoader(clean, 4), [xai.Calibration()], shifts)
+        return set(report.samples.query("split == 'night'").label)
+
+    with pytest.raises(ValueError, match="'cow' is number 1 in 'night' and 2"):
+        labels()
+    shifted.target_transform = lambda n: clean.class_to_idx[shifted.classes[n]]
+    assert labels() == {0, 2}
