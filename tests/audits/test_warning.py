@@ -212,7 +212,7 @@ def test_a_model_without_gradients_is_read_from_outside():
 def test_few_samples_give_a_note_and_no_false_promise():
     with pytest.warns(UserWarning, match="at least 57"):
         assert audited(mlp(), table(12)).report.scalars()["warning/dark/flagged"] == 0
-    with pytest.warns(UserWarning, match="at least 6 finite"):
+    with pytest.warns(UserWarning, match="at least 6 different finite"):
         audit = audited(mlp(), table(5))
     assert not audit.report.scalars()
     with pytest.raises(RuntimeError, match="No detector"):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_xai.audits.warning import findings
+from lightning_xai.audits.warning import copies, findings
 from lightning_xai.audits.warning.detector import READING, Detector, as_saved, fingerprint
 from lightning_xai.audits.warning.scorer import SCORE, Scorer
 from lightning_xai.audits.warning.signature import Readout, choose_readers, views
@@ -26,6 +26,7 @@ from lightning_xai.trainer.callback import Audit
 # A third of the clean samples fits the detector and another sets its threshold, up to this many each.
 MAX_PART = 2000
 MIN_PART = 2
+NOTABLE_COPIES = 0.05
 RIVALS = ("msp", "energy", "activations", "input")
 
 
@@ -77,6 +78,7 @@ class EarlyWarning(Audit):
         self._detector: Detector | None = None
         self._readers: dict[str, Readout] = {}
         self._used = range(0)  # The positions of the clean samples that the detector has seen.
+        self._copies = np.empty(0, int)  # Those of the clean samples that repeat another.
 
     @property
     def detector(self) -> Detector:
@@ -110,19 +112,31 @@ class EarlyWarning(Audit):
 
     def fit(self, run: Run) -> None:
         start, part = self._used.start, len(self._used) // 2
-        rows = run.read_ahead(
-            lambda probe: {f"_view/{name}": view for name, view in views(probe, self._readers).items()},
-            self._used.stop,
-        )
-        fitted, held_out = (_part(rows, first, part) for first in (start, start + part))
+
+        def observe(probe: Probe) -> dict[str, Tensor]:
+            seen = {f"_view/{name}": view for name, view in views(probe, self._readers).items()}
+            return {"_point": copies.points(probe), **seen}
+
+        rows = run.read_ahead(observe, self._used.stop)
+        rows = _some(rows, rows["_finite"])
+        original = copies.originals(rows["_point"])
+        self._copies = rows["_position"][~original]
+        # Among few columns, a few samples lie that close by chance.
+        if len(self._copies) > NOTABLE_COPIES * len(original):
+            run.note(
+                f"Early warning left out {len(self._copies):,} of {len(original):,} clean samples, which "
+                "are copies or near-copies of others."
+            )
+        fitted, held_out = (_part(_some(rows, original), first, part) for first in (start, start + part))
         if min(len(fitted["input"]), len(held_out["input"])) < MIN_PART:
-            run.note(f"Early warning needs at least {3 * MIN_PART} finite clean samples.")
+            run.note(f"Early warning needs at least {3 * MIN_PART} different finite clean samples.")
             return
         scorer = Scorer.fit(fitted, held_out)
         if not self._can_flag(scorer):
+            count = min(run.count, run.total) - len(self._copies)
             run.note(
                 f"Early warning can flag no single sample at a false-alarm rate of "
-                f"{self.false_alarm_rate:g} from {min(run.count, run.total)} clean samples. It needs "
+                f"{self.false_alarm_rate:g} from {count} clean samples. It needs "
                 f"at least {3 * math.ceil(1 / self.false_alarm_rate - 1)}."
             )
         stated = {name: getattr(run.stated, name) for name in READING}
@@ -142,11 +156,12 @@ class EarlyWarning(Audit):
     def observe(self, probe: Probe) -> Mapping[str, Tensor]:
         if self._detector is None:
             return {}
-        unseen = torch.ones(len(probe), dtype=torch.bool)
+        unseen, columns = torch.ones(len(probe), dtype=torch.bool), {}
         if probe.shift is None or probe.paired:
-            unseen = torch.from_numpy(
-                (probe.position < self._used.start) | (probe.position >= self._used.stop)
-            )
+            used = (probe.position >= self._used.start) & (probe.position < self._used.stop)
+            unseen = torch.from_numpy(~used & ~np.isin(probe.position, self._copies))
+        else:
+            columns["_point"] = copies.points(probe)
         scorer = self._detector.scorer
         sketch = scorer.state["clean.sketch"]
         sketch = sketch.new_zeros(len(probe), sketch.shape[1])
@@ -155,7 +170,7 @@ class EarlyWarning(Audit):
         end = int(unseen.nonzero()[-1]) + 1
         scores, sketch[:end] = scorer.score(views(probe.head(end), self._readers))
         scores["flagged"] = (scorer.p_values(scores[SCORE]) <= self.false_alarm_rate).double()
-        columns = {"_sketch": sketch}
+        columns["_sketch"] = sketch
         for name, values in scores.items():
             padded = torch.cat([values, values.new_zeros(len(probe) - end)])
             columns[f"_{name}" if name in RIVALS else name] = padded.masked_fill(~unseen, torch.nan)
@@ -171,7 +186,13 @@ class EarlyWarning(Audit):
 
     def _stats(self, split: str, rows: Rows, clean: Rows) -> Iterable[Shape]:
         scorer, failed = self.detector.scorer, rows["_correct"] == 0
-        p_value = scorer.shift_p_value(torch.from_numpy(rows["_sketch"]))
+        sketch = torch.from_numpy(rows["_sketch"])
+        if "_point" in rows:
+            sketch = copies.window(sketch, rows["_point"])
+        elif len(self._copies):
+            # The samples beyond those that were read ahead were not searched for copies.
+            sketch = sketch[: int((rows["_position"] < self._used.start).sum())]
+        p_value = scorer.shift_p_value(sketch)
         yield from stat(split, "p_value", Estimate(p_value, None, None, len(failed)))
         alarm = float(p_value <= self.detector.alarm_level)
         yield from stat(split, "alarm", Estimate(alarm, None, None, len(failed)))
@@ -202,7 +223,7 @@ def _used(count: int) -> range:
 
 
 def _part(rows: Rows, first: int, count: int) -> dict[str, Tensor]:
-    chosen = rows["_finite"] & (rows["_position"] >= first) & (rows["_position"] < first + count)
+    chosen = (rows["_position"] >= first) & (rows["_position"] < first + count)
     return {
         name.removeprefix("_view/"): torch.from_numpy(column[chosen])
         for name, column in rows.items()
@@ -210,6 +231,9 @@ def _part(rows: Rows, first: int, count: int) -> dict[str, Tensor]:
     }
 
 
-def _scored(rows: Rows) -> Rows:
-    kept = np.isfinite(rows[SCORE])
+def _some(rows: Rows, kept: np.ndarray) -> Rows:
     return {name: column[kept] for name, column in rows.items()}
+
+
+def _scored(rows: Rows) -> Rows:
+    return _some(rows, np.isfinite(rows[SCORE]))

@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from lightning_xai.audits.warning import copies
 from lightning_xai.audits.warning.novelty import PERMUTATIONS
 from lightning_xai.audits.warning.scorer import SCORE, Scorer
 from lightning_xai.audits.warning.signature import Readout, SavedLayer, views
@@ -98,9 +99,10 @@ class Detector:
             probe.shared = [(reader, len(probe)) for reader in self.readers.values()]
             scores, sketch = self.scorer.score(views(probe, self.readers))
             finite = probe.finite.cpu()
+            window = copies.window(sketch[finite], copies.points(probe)[finite].numpy())
         score = scores[SCORE].masked_fill(~finite, torch.inf)
         p_values = self.scorer.p_values(score)
-        p_value = self.scorer.shift_p_value(sketch[finite]) if finite.any() else 1.0
+        p_value = self.scorer.shift_p_value(window) if finite.any() else 1.0
         alarm = p_value <= self.alarm_level or not finite.any()
         return Verdict(score, p_values, (p_values <= self.false_alarm_rate) | ~finite, p_value, alarm)
 
