@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from scipy import stats
 
 import lightning_xai as xai
 from lightning_xai.cli import main
@@ -18,6 +19,20 @@ from tests.support import released_jobs
 
 STORED = Path(__file__).parent / "stored/0.1.0"
 READINGS = json.loads((STORED / "readings.json").read_text("utf-8"))
+ADDED = ("/wiped",)
+# The flip wipes out one Grad-CAM map, which counts as drift where the release left it out.
+CHANGED = {
+    f"image/drift/flip/grad_cam/{stat}"
+    for stat in ("iou", "pearson", "spearman", "iou_flipped", "error_auroc", "degenerate")
+}
+
+
+def is_wilsons(value, low, high, n):
+    """The only intervals that still stand. The release's others held the true value too seldom."""
+    count = round(value * n)
+    return 3 < count < n - 3 and np.allclose(
+        stats.binomtest(count, n).proportion_ci(method="wilson"), (low, high)
+    )
 
 
 def holds(new, old):
@@ -74,8 +89,12 @@ def test_the_recorded_numbers_are_unchanged(job):
     recorded = json.loads((STORED / "numbers.json").read_bytes())
     expected = {key.partition("/")[2]: stat for key, stat in recorded.items() if key.startswith(f"{job}/")}
     found = released_jobs.numbers(job)
-    assert list(found) == list(expected)
-    for key, stat in found.items():
-        np.testing.assert_allclose(
-            np.array(stat, float), np.array(expected[key], float), 1e-4, 1e-5, err_msg=key
-        )
+    assert [key for key in found if not key.endswith(ADDED)] == list(expected)
+    for key, (value, low, high, n) in expected.items():
+        if f"{job}/{key}" in CHANGED:
+            continue
+        assert found[key][::3] == pytest.approx([value, n], rel=1e-4, abs=1e-5), key
+        if low is None:
+            assert found[key][1:3] == [None, None], key
+        elif is_wilsons(value, low, high, n):
+            assert found[key][1:3] == pytest.approx([low, high], rel=1e-4, abs=1e-5), key

@@ -30,6 +30,8 @@ from lightning_xai.metrics.overlap import chance_iou
 DOMINANT_ODDS = 2.5
 # The share of a map's variance above which it is mostly fine detail.
 MOSTLY = 0.5
+# The share of a split's maps that may be wiped out, or left out, with no finding.
+NOTABLE = 0.05
 
 
 @dataclass(eq=False, repr=False)
@@ -116,7 +118,11 @@ class AttributionDrift(ExplainerAudit):
         second = overlap.rank(aligned, valid, self.top_fraction)
         scores = overlap.compare(first, second)
         if probe.paired:
-            return {**scores, "degenerate": scores["iou"].isnan()}
+            # Nothing is left of a map that the shift made constant.
+            wiped = first.usable & ~second.usable & aligned.masked_fill(~valid, 0).isfinite().all(1)
+            scores = {name: score.masked_fill(wiped, 0) for name, score in scores.items()}
+            lost = scores["iou"].isnan()
+            return {**scores, "wiped": torch.where(lost, torch.nan, wiped), "degenerate": lost}
         usable = overlap.usable(own.flatten(1), probe.counted(own))
         unpaired = {
             f"unpaired_{k}": torch.cat([v, v.new_full((len(own) - pairs,), torch.nan)])
@@ -126,7 +132,7 @@ class AttributionDrift(ExplainerAudit):
 
     def summarise(self, summary: Summary) -> Iterable[Shape]:
         for split, rows in summary.rows.items():
-            yield from means(split, rows, lambda name: (0, 1) if name.endswith("iou") else (-1, 1))
+            yield from means(split, rows, lambda name: (0, 1) if name.endswith(("iou", "wiped")) else (-1, 1))
             for name in self.names if "_held" in rows else ():
                 yield from _by_outcome(split, name, rows)
 
@@ -180,9 +186,9 @@ def _describe(summary: Summary, explainers: list[str], fraction: float) -> Itera
 def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]:
     control = summary.get(CLEAN, "unpaired_iou", name)
     counts = (summary.get(split, "degenerate", name) for split in summary.rows)
-    lost = [stat for stat in counts if stat and stat.value > 0.05 * stat.n]
-    # A map that the shift wipes out has not survived, though it is in no mean.
-    wiped = any(stat.split != CLEAN and summary.shifts[stat.split].paired for stat in lost)
+    lost = [stat for stat in counts if stat and stat.value > NOTABLE * stat.n]
+    # Twins that are in no mean cannot be said to survive.
+    unknown = any(stat.split != CLEAN and summary.shifts[stat.split].paired for stat in lost)
     if paired := [stat for stat in summary.across("iou", name) if stat.split != FLOOR]:
         conditions = (summary.get(split, "iou", name) for split in summary.ladder)
         worst = min([*paired, *filter(None, conditions)], key=lambda stat: stat.value)
@@ -201,7 +207,7 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
                 "note",
                 f"The {name} maps of twins are no more alike than those of unrelated samples ({numbers}).",
             )
-        elif not wiped and all(above(stat, 1 / 3) for stat in (*paired, worst)):
+        elif not unknown and all(above(stat, 1 / 3) for stat in (*paired, worst)):
             yield Finding(
                 "ok", f"Most of the {top} in {name} maps survive every paired shift (lowest {numbers})."
             )
@@ -218,6 +224,13 @@ def _findings(summary: Summary, name: str, fraction: float) -> Iterable[Finding]
             "note",
             f"On {furthest.splits}, {name} maps overlap with clean ones differently than clean ones do with "
             f"each other: IoU {furthest.value} against {told(control)}.",
+        )
+    shares = (summary.get(split, "wiped", name) for split in summary.shifts)
+    if most := worst_of([stat for stat in shares if stat and stat.value > NOTABLE], ".0%", badness=abs):
+        yield Finding(
+            "warning",
+            f"On {most.splits}, the shift wipes out {name} maps: the share that turn constant is "
+            f"{most.value}. Each counts as an IoU of 0.",
         )
     if lost:
         worst = max(lost, key=lambda stat: stat.value / stat.n)
@@ -240,6 +253,8 @@ def _offer_examples(
         views += draw(probe, row, maps, "clean" if probe.shift is None else "shifted")
         facts = _facts(probe, row) | {f"{name} IoU": float(iou[row]) for name, iou in ious.items()}
         tags = ["degenerate map"] if any(scores[f"{name}/degenerate"][row] for name in maps) else []
+        if any(scores[f"{name}/wiped"][row] == 1 for name in clean_maps):
+            tags.append("map wiped out")
         for name, own in maps.items() if group == "worst" else ():
             tags += causes(name, own[row], probe.inputs.values[row])
         if "_held" in scores and scores["_held"][row] == 0:

@@ -68,13 +68,24 @@ def test_a_zero_map_is_left_out_and_counted(sign):
     assert table.value.notna().all()
 
 
-@pytest.mark.parametrize(("kept", "levels"), [(1.0, ["ok"]), (0.0, ["warning", "note"])])
+@pytest.mark.parametrize(("kept", "levels"), [(1.0, ["ok"]), (0.0, ["warning", "warning"])])
 def test_maps_that_a_shift_wipes_out_are_not_said_to_survive(kept, levels):
     shifts = {"same": xai.Transform(torch.neg), "scaled": xai.Transform(lambda x: kept * x)}
     report = xai.evaluate(
         Square(), toys.loader(toys.images(12)), [xai.AttributionDrift(["saliency"])], shifts
     )
     assert [finding.level for _, finding in report.findings()] == levels
+
+
+def test_a_wiped_map_counts_as_no_overlap_and_an_unknown_one_is_left_out():
+    clean = toys.images(10)
+    twins = clean.clone()
+    twins[:4], twins[4], clean[5] = 0, torch.nan, 0
+    shifts = {"t": xai.Paired(toys.loader(twins))}
+    table = xai.evaluate(Square(), toys.loader(clean), [xai.AttributionDrift(["saliency"])], shifts).table()
+    rows = table.query("split == 't'").set_index("stat")
+    for stat in ("iou", "pearson", "spearman", "iou_held", "wiped"):
+        assert (rows.value[stat], rows.n[stat]) == pytest.approx((0.5, 8))
 
 
 def test_with_no_valid_sample_a_stat_is_left_out():

@@ -71,7 +71,7 @@ def test_a_ladder_does_not_average_p_values():
     assert found["stats/severity_5/saliency/p_value"] == pytest.approx(min(1, min(each) * len(each)))
 
 
-def test_degenerate_maps_on_one_condition_of_a_ladder_are_told():
+def test_wiped_maps_on_one_condition_of_a_ladder_are_told():
     class Blank(xai.Corruption):
         def twin(self, probe):
             return probe.inputs.with_values(probe.inputs.values * 0)
@@ -79,4 +79,4 @@ def test_degenerate_maps_on_one_condition_of_a_ladder_are_told():
     model = nn.Sequential(nn.Conv2d(3, 3, 16, bias=False), nn.Flatten(), nn.Tanhshrink())
     shifts = dict(list(xai.corruption_ladder().items())[:24]) | {"blank": Blank("contrast", 5)}
     report = xai.evaluate(model, toys.image_loader(4), [xai.AttributionDrift(["saliency"])], shifts)
-    assert any(text.startswith('On the "blank" split, 4 of 4 samples') for text in sentences(report))
+    assert any(text.startswith('On the "blank" split, the shift wipes out') for text in sentences(report))
