@@ -1,14 +1,16 @@
 """Top-label calibration over equal-width bins `(low, high]`, pooled over all samples."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from lightning_xai.audits.figures import by_split, dots, predicted_classes
-from lightning_xai.audits.sentences import above, fallen, samples, told, worst_of
+from lightning_xai.audits.sentences import above, fallen, risen, samples, told, worst_of
 from lightning_xai.core import checks
 from lightning_xai.core.probe import Probe
 from lightning_xai.core.seeding import generator
@@ -22,6 +24,8 @@ from lightning_xai.metrics.intervals import Estimate
 from lightning_xai.trainer.callback import Audit
 
 SIMULATIONS = 32
+# In standard errors.
+CLEAR_GAP = 3
 # An ECE above this that chance could explain shows a lack of samples, not a calibrated model.
 MAX_CLEARED_ECE = 0.1
 
@@ -73,7 +77,7 @@ class Calibration(Audit):
                 yield from stat(split, "ece_if_calibrated", calibrated_ece(confidence, self.bins, rng))
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
-        yield from _findings(summary)
+        yield from _findings(summary, self.bins)
         series = dots("accuracy", summary.across("accuracy")) + dots(
             "confidence", summary.across("confidence")
         )
@@ -97,11 +101,24 @@ def bin_of(confidence: np.ndarray, bins: int) -> np.ndarray:
     return np.searchsorted(edges, confidence, side="left")
 
 
-def ece(confidence: np.ndarray, correct: np.ndarray, bins: int) -> Estimate:
-    which = bin_of(confidence, bins)
-    error = correct.astype(float) - confidence
-    signed = np.sign(np.bincount(which, error, bins))[which] * error
-    return intervals.around(signed.mean(), signed, 0, 1)
+def _signed_errors(confidence: np.ndarray, correct: np.ndarray, bins: int) -> np.ndarray:
+    """Each sample's error in the direction of its bin's. Their mean is the ECE."""
+    which, error = bin_of(confidence, bins), correct.astype(float) - confidence
+    return np.where(np.bincount(which, error)[which] < 0, -error, error)
+
+
+def ece(confidence: np.ndarray, correct: np.ndarray, bins: int) -> Estimate | None:
+    """The interval is for the ECE of endless samples, so it reaches down by the bias of these few."""
+    signed, which = _signed_errors(confidence, correct, bins), bin_of(confidence, bins)
+    found = intervals.mean(signed, -1, 1)
+    if found is None or found.low is None:
+        return found
+    # A bin with no mistake yet still has a calibrated model's noise.
+    variances = np.bincount(which, signed**2), np.bincount(which, confidence * (1 - confidence))
+    noise = np.sqrt(np.maximum(*variances))
+    # Noise adds its mean size to a bin's gap, unless the gap is so clear that noise cannot turn its sign.
+    bias = math.sqrt(2 / math.pi) * noise[np.bincount(which, signed) < CLEAR_GAP * noise].sum() / found.n
+    return found._replace(low=max(0.0, found.low - float(bias)))
 
 
 def calibrated_ece(confidence: np.ndarray, bins: int, rng: np.random.Generator) -> Estimate:
@@ -109,8 +126,9 @@ def calibrated_ece(confidence: np.ndarray, bins: int, rng: np.random.Generator) 
     which, n = bin_of(confidence, bins), len(confidence)
     errors = ((rng.random(n) < confidence) - confidence for _ in range(SIMULATIONS))
     draws = np.array([np.abs(np.bincount(which, error)).sum() / n for error in errors])
-    # The range in which such a model's reading falls, not the error of the simulation.
-    centre, half = float(draws.mean()), 2 * float(draws.std(ddof=1))
+    # The range in which such a model's reading falls, not the error of the simulation. It allows for
+    # one mistake, which the simulation of a sure model may never draw.
+    centre, half = float(draws.mean()), max(2 * float(draws.std(ddof=1)), 1 / n)
     return Estimate(centre, max(0.0, centre - half), min(1.0, centre + half), n)
 
 
@@ -136,7 +154,13 @@ def _miscalibrated(summary: Summary, error: Stat) -> bool:
     return floor is None or error.value > (floor.high or 0)
 
 
-def _findings(summary: Summary) -> Iterable[Finding]:
+def _ece_terms(bins: int, rows: Rows) -> np.ndarray:
+    terms = rows["_correct"].astype(float)
+    terms[np.isfinite(terms)] = _signed_errors(*_judged(rows), bins)
+    return terms
+
+
+def _findings(summary: Summary, bins: int) -> Iterable[Finding]:
     names = ("accuracy", "confidence", "ece", "ece_if_calibrated")
     accuracy, confidence, error, floor = (summary.get(CLEAN, name) for name in names)
     if accuracy and (worst := worst_of(fallen(summary, "accuracy"), ".1%")):
@@ -155,7 +179,7 @@ def _findings(summary: Summary) -> Iterable[Finding]:
         else:
             yield Finding("ok", f"On clean data no miscalibration shows: {numbers}.")
     novel = {name for name, shift in summary.shifts.items() if shift.novel}
-    worse = [s for s in summary.across("ece", clean=False) if s.split not in novel and above(s, error)]
+    worse = [s for s in risen(summary, "ece", terms=partial(_ece_terms, bins)) if s.split not in novel]
     # A smaller split reads a higher ECE for that reason alone, so it must also pass its own floor.
     if worst := worst_of([s for s in worse if _miscalibrated(summary, s)], ".3f", badness=abs):
         yield Finding("warning", f"Calibration worsens on {worst.splits}: ECE reaches {worst.value}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -160,7 +161,7 @@ def _line(name: str, curves: np.ndarray, control: bool, limits: tuple[float, flo
     curves = curves[np.isfinite(curves).all(1)]
     if not len(curves):
         return []
-    points = (intervals.around(step.mean(), step, *limits) for step in curves.T)
+    points: Any = (intervals.mean(step, *limits) for step in curves.T)
     y, low, high, _ = map(list, zip(*points, strict=True))
     return [Series(name, np.linspace(0, 1, len(y)).tolist(), y, low, high, control, name)]
 

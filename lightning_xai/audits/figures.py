@@ -8,7 +8,9 @@ from torch import Tensor
 from lightning_xai.audits.sentences import place
 from lightning_xai.core.probe import Probe
 from lightning_xai.core.shapes import CLEAN, Curve, Finding, Grid, Series, Shape, Stat
+from lightning_xai.engine.rows import beside
 from lightning_xai.engine.summary import Summary
+from lightning_xai.metrics.differences import direction
 
 CLASSES_SHOWN = 12
 COLUMNS_SHOWN = 15
@@ -95,7 +97,11 @@ def column_shares(summary: Summary, name: str) -> Iterable[Shape]:
     if min(len(here), len(there)) < MIN_COLUMN_SAMPLES:
         return
     # Four standard errors, since this is the largest of many changes.
-    if change > max(0.05, 4 * np.sqrt(here.var() / len(here) + there.var() / len(there))):
+    clear = change > 4 * np.sqrt(here.var() / len(here) + there.var() / len(there))
+    if split != CLEAN and summary.shifts[split].paired:
+        clean, twins = summary.rows[CLEAN], summary.rows[split]
+        clear |= direction(beside(clean, twins, twins[key][:, column]) - clean[key][:, column], 4) != 0
+    if clear and change > 0.05:
         yield Finding(
             "note",
             f'On {place(split)}, "{names[column]}" carries {there.mean():.0%} of the {name} '

@@ -4,8 +4,17 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import neg
 from typing import NamedTuple
 
+import numpy as np
+
 from lightning_xai.core.shapes import CLEAN, Stat
+from lightning_xai.engine.rows import Rows, beside
 from lightning_xai.engine.summary import Summary
+from lightning_xai.metrics.differences import ROUNDING, direction
+
+# For a stat that is no plain mean: a number for each sample, whose mean is the stat and moves as it does.
+Terms = Callable[[Rows], np.ndarray]
+# As a share of the clean value. Twins also prove changes that are far too small to matter.
+LEAST_CHANGE = 0.005
 
 
 def above(a: Stat | None, b: Stat | float | None) -> bool:
@@ -49,10 +58,51 @@ def listed(splits: Iterable[str], most: int = 4) -> str:
     return " and ".join(filter(None, ["clean data" * (CLEAN in splits), shifted]))
 
 
-def fallen(summary: Summary, stat: str, explainer: str = "") -> list[Stat]:
-    """The stat on each shifted split where it is clearly below its clean value."""
-    clean = summary.get(CLEAN, stat, explainer)
-    return [shifted for shifted in summary.across(stat, explainer, clean=False) if below(shifted, clean)]
+def fallen(summary: Summary, stat: str, explainer: str = "", terms: Terms | None = None) -> list[Stat]:
+    """The stat on each shifted split where it is clearly below its clean value.
+
+    On a paired split each twin is compared with its own clean sample, which finds far smaller falls. That
+    needs the stat to be the mean of the score of its name, or else of `terms(rows)`.
+    """
+    return _moved(summary, stat, explainer, terms, -1)
+
+
+def risen(summary: Summary, stat: str, explainer: str = "", terms: Terms | None = None) -> list[Stat]:
+    """As `fallen`, where it is clearly above."""
+    return _moved(summary, stat, explainer, terms, 1)
+
+
+def _moved(summary: Summary, stat: str, explainer: str, terms: Terms | None, way: int) -> list[Stat]:
+    if (clean := summary.get(CLEAN, stat, explainer)) is None:
+        return []
+    return [
+        shifted
+        for shifted in summary.across(stat, explainer, clean=False)
+        if (above if way > 0 else below)(shifted, clean)
+        or (
+            way * (shifted.value - clean.value) > LEAST_CHANGE * abs(clean.value)
+            and direction(_changes(summary, clean, shifted, terms)) == way
+        )
+    ]
+
+
+def _changes(summary: Summary, clean: Stat, shifted: Stat, terms: Terms | None) -> np.ndarray:
+    """Each sample's change, over all its twins. Empty where there are none, or the stat is not their mean."""
+    column, nothing = "/".join(filter(None, [clean.explainer, clean.stat])), np.empty(0)
+    splits = [one for one in summary.parts(shifted.split) if summary.get(one, clean.stat, clean.explainer)]
+    if not splits or not all(one in summary.shifts and summary.shifts[one].paired for one in splits):
+        return nothing
+    tables = [summary.rows[one] for one in (CLEAN, *splits)]
+    if terms is None and any(column not in rows for rows in tables):
+        return nothing
+    before, *after = (
+        np.ma.masked_invalid(beside(tables[0], rows, terms(rows) if terms else rows[column]))
+        for rows in tables
+    )
+    means = np.ma.stack([before, *after]).mean(1).filled(np.nan)
+    if not np.allclose([means[0], means[1:].mean()], [clean.value, shifted.value], ROUNDING, 0):
+        return nothing
+    return (np.ma.stack(after).mean(0) - before).compressed()
 
 
 class Worst(NamedTuple):

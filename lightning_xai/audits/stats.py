@@ -13,7 +13,7 @@ from lightning_xai.audits.sentences import listed, place, samples, which
 from lightning_xai.core.probe import Probe
 from lightning_xai.core.shapes import CLEAN, Finding, Grid, Shape, Stat
 from lightning_xai.engine.ladder import FLOOR
-from lightning_xai.engine.rows import Rows, means
+from lightning_xai.engine.rows import Rows, beside, means
 from lightning_xai.engine.run import Run
 from lightning_xai.engine.summary import Summary
 from lightning_xai.metrics import differences, intervals, maps, overlap
@@ -114,8 +114,7 @@ def _thumbnail(own: Tensor, clean_size: tuple[int, ...]) -> Tensor:
 def _p(clean: Rows, rows: Rows, column: str, paired: bool) -> float | None:
     if not paired:
         return differences.unpaired_p(clean[column], rows[column])
-    _, here, there = np.intersect1d(clean["_position"], rows["_position"], return_indices=True)
-    return differences.paired_p(clean[column][here], rows[column][there])
+    return differences.paired_p(clean[column], beside(clean, rows, rows[column]))
 
 
 def _describe(summary: Summary, explainers: list[str], measures: list[str]) -> Iterable[Shape]:
@@ -156,7 +155,7 @@ def _hot_corner(summary: Summary, name: str) -> Iterable[Finding]:
             continue
         *_, second, first = shares.mean(0).argsort()
         margins = (shares[:, first] - HOT_CORNER * other for other in (even, shares[:, second]))
-        if all((intervals.around(margin.mean(), margin).low or 0) > 0 for margin in margins):
+        if all(differences.direction(margin, intervals.Z) > 0 for margin in margins):
             yield Finding(
                 "warning",
                 f"On {place(split)}, {name} maps put {shares[:, first].mean():.0%} of their weight in the "

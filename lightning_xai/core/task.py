@@ -89,6 +89,10 @@ class Task:
         """(B,): whether a sample's output can be used. The others are counted and left out."""
         return outputs.flatten(1).isfinite().all(1)
 
+    def filled(self, outputs: Tensor) -> Tensor:
+        """The outputs with a moderate stand-in for each that the model masks, for measuring distances."""
+        return outputs
+
     def agree(self, a: Tensor, b: Tensor) -> Tensor:
         """1 where two predictions are the same and 0 where not. NaN where either is NaN or negative."""
         return torch.where((a >= 0) & (b >= 0), a == b, torch.nan)
@@ -128,8 +132,12 @@ class Task:
         return attribution.abs()
 
     def linear(self, outputs: Tensor) -> Tensor:
-        """(B, d): what a linear surrogate is fitted to."""
+        """(B, d): what a linear surrogate is fitted to. NaN for an output that the model masks."""
         return self.logits(outputs).flatten(1)
+
+    def linear_like(self, values: Tensor, linear: Tensor) -> Tensor:
+        """A surrogate's values in the form of the model's `linear`, so with the same outputs masked."""
+        return values
 
     def linear_labels(self, labels: Tensor) -> Tensor:
         """(B, d): what a linear baseline is fitted to. NaN where there is no label."""

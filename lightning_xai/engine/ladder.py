@@ -19,6 +19,10 @@ def rungs(shifts: Mapping[str, Shift]) -> dict[str, tuple[str, int]]:
     return found if len(found) >= MIN_CONDITIONS else {}
 
 
+def mean_name(severity: int) -> str:
+    return f"severity_{severity}"
+
+
 def with_floor(shifts: Mapping[str, Shift], can_corrupt: bool) -> Mapping[str, Shift]:
     return {FLOOR: NoiseFloor(), **shifts} if rungs(shifts) and can_corrupt else shifts
 
@@ -41,7 +45,7 @@ def summarise(
     for (explainer, measure), cells in by_measure.items():
         for level in levels:
             if column := [stat for (_, at), stat in cells.items() if at == level]:
-                yield _mean(f"severity_{level}", column, combine.get(measure, fmean))
+                yield _mean(mean_name(level), column, combine.get(measure, fmean))
         floor = [floors[explainer, measure]] if (explainer, measure) in floors else []
         yield Grid(
             key=f"ladder_{measure}",

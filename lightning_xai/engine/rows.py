@@ -62,6 +62,14 @@ def joined(ranks: Iterable[list[Rows]]) -> Rows:
     }
 
 
+def beside(clean: Rows, twins: Rows, values: np.ndarray) -> np.ndarray:
+    """The twins' values, each in the row of its clean sample. NaN where that has no twin."""
+    _, here, there = np.intersect1d(clean["_position"], twins["_position"], return_indices=True)
+    placed = np.full(len(clean["_position"]), np.nan)
+    placed[here] = values[there]
+    return placed
+
+
 def stat(split: str, column: str, estimate: Estimate | None) -> Iterator[Stat]:
     """The stat under `stat` or `explainer/stat`; nothing where no sample was valid."""
     if estimate is not None:
@@ -70,16 +78,23 @@ def stat(split: str, column: str, estimate: Estimate | None) -> Iterator[Stat]:
 
 
 def means(split: str, rows: Rows, range_of: Callable[[str], Range | None] | None = None) -> Iterator[Stat]:
-    """The mean of each score. With `range_of`, only of those with a range, and `degenerate` as a count."""
+    """The mean of each score. With `range_of`, only of those with a range, and `degenerate` as a count.
+
+    For a score with no upper limit, `_plausible/<score>` may hold a high value that a sample could have had.
+    """
     for column in public(rows):
         name, values = column.rpartition("/")[2], rows[column]
+        if np.isinf(values).any():
+            continue  # The mean is not finite, and that of the other samples is not the split's.
         if range_of is None:
             binary = np.isin(values[np.isfinite(values)], (0, 1)).all()
             yield from stat(split, column, intervals.share(values) if binary else intervals.mean(values))
         elif name == "degenerate":
             yield from stat(split, column, Estimate(float((values != 0).sum()), None, None, len(values)))
         elif limits := range_of(name):
-            yield from stat(split, column, intervals.mean(values, *limits))
+            plausible = intervals.mean(rows.get(f"_plausible/{column}", np.empty(0)))
+            limit = plausible.value if plausible else -np.inf
+            yield from stat(split, column, intervals.mean(values, *limits, limit))
 
 
 def long_form(audit: str, splits: Mapping[str, Rows]) -> list[pd.DataFrame]:

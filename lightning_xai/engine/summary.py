@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from lightning_xai.core.shapes import CLEAN, Finding, Shape, Stat
 from lightning_xai.engine import ladder
-from lightning_xai.engine.rows import Rows
+from lightning_xai.engine.rows import Rows, public
 from lightning_xai.engine.run import Run
 
 
@@ -32,6 +34,11 @@ class Summary:
         found = [s for s in self.stats.values() if (s.stat, s.explainer) == (stat, explainer) and s.logged]
         return [s for s in found if clean or s.split != CLEAN]
 
+    def parts(self, split: str) -> list[str]:
+        """The splits whose rows a stat rests on: its own, or the conditions of a ladder's mean."""
+        conditions = [name for name, (_, level) in self.ladder.items() if ladder.mean_name(level) == split]
+        return [split] if split in self.rows else conditions
+
     @property
     def shown(self) -> dict[str, Rows]:
         """The splits that get a figure of their own."""
@@ -44,6 +51,13 @@ class Summary:
         return first
 
     def non_finite(self) -> Iterator[Shape]:
+        for column in public(self.rows[CLEAN]):
+            counts = {split: int(np.isinf(rows.get(column, 0)).sum()) for split, rows in self.rows.items()}
+            if counts[split := max(counts, key=counts.__getitem__)]:
+                place = f'{counts[split]} of the samples in "{split}"'
+                yield Finding(
+                    "warning", f"The score {column} is infinite for {place}, so it has no mean there."
+                )
         where = []
         for split, rows in self.rows.items():
             if count := int((~rows["_finite"]).sum()):

@@ -3,8 +3,22 @@
 import numpy as np
 from scipy import stats
 
+from lightning_xai.metrics.intervals import Z
+
 # Twins that agree this closely differ by rounding, which may well have a steady sign.
 ROUNDING = 1e-4
+# In standard errors: as strict as asking that two independent 95% intervals do not meet.
+CLEAR = 2**0.5 * Z
+
+
+def direction(changes: np.ndarray, level: float = CLEAR) -> int:
+    """1 where the finite changes are clearly above zero on average, -1 where below, and else 0.
+
+    They are judged against the spread of their sum under random signs. For yes-or-no scores that is
+    McNemar's test, and unlike Student's it is not swayed by a few equal changes.
+    """
+    changes = changes[np.isfinite(changes)].astype(float)
+    return int(np.sign(changes.sum())) if abs(changes.sum()) > level * np.linalg.norm(changes) else 0
 
 
 def paired_p(clean: np.ndarray, twins: np.ndarray) -> float | None:

@@ -1,5 +1,6 @@
 """Measures of a model's quality that are pooled from one term for each sample."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,6 +8,9 @@ import numpy as np
 
 from lightning_xai.metrics import intervals
 from lightning_xai.metrics.intervals import Estimate
+
+# With fewer, the interval of a gap in RMSE holds the true one in under 90% of runs.
+MIN_GAP_SAMPLES = 16
 
 
 class Metric(NamedTuple):
@@ -19,18 +23,21 @@ class Metric(NamedTuple):
     ]  # The first less the second, on the same samples.
 
 
-def _root_mean(squares: np.ndarray) -> tuple[float, np.ndarray]:
-    """The value, and each sample's influence on it."""
-    value = float(np.sqrt(squares.mean()))
-    return value, squares / (2 * value or 1)
+def _rmse(squares: np.ndarray) -> Estimate | None:
+    found = intervals.mean(squares, low=0)
+    return found and intervals.mapped(found, math.sqrt)
 
 
 def _rmse_gap(first: np.ndarray, second: np.ndarray) -> Estimate:
-    (a, of_a), (b, of_b) = _root_mean(first), _root_mean(second)
-    return intervals.around(a - b, of_a - of_b)
+    gap = math.sqrt(first.mean()) - math.sqrt(second.mean())
+    if len(first) < MIN_GAP_SAMPLES:
+        return Estimate(gap, None, None, len(first))
+    # By the jackknife: among few samples, a derivative underrates the influence of the largest error.
+    a, b = (np.sqrt((squares.sum() - squares) / (len(squares) - 1)) for squares in (first, second))
+    return intervals.around(gap, (len(a) - 1) * (b - a))
 
 
 ACCURACY = Metric(
     "accuracy", "accuracy", "accuracy", intervals.share, lambda a, b: intervals.mean(a - b, -1, 1)
 )
-RMSE = Metric("rmse", "RMSE", "squared_error", lambda x: intervals.around(*_root_mean(x), low=0), _rmse_gap)
+RMSE = Metric("rmse", "RMSE", "squared_error", _rmse, _rmse_gap)

@@ -11,11 +11,20 @@ from lightning_xai.core.task import Task
 
 # How far from 1 a row of soft labels may sum.
 SOFT_LABEL_SLACK = 0.02
+# A logit below this is a mask, if it also dwarfs the largest one. Half precision masks with -1e4.
+MASK = -9e3
+# A masked class's stand-in lies this far below the other logits, where its probability is as good as 0.
+BELOW = 30
 
 
 def are_distributions(rows: Tensor, tolerance: float) -> bool:
     rows = widen(rows)[rows.isfinite().all(1)]
     return len(rows) > 0 and bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < tolerance).all())
+
+
+def _centred(rows: Tensor, masked: Tensor) -> Tensor:
+    rows = rows.masked_fill(masked, torch.nan)
+    return rows - rows.nanmean(1, keepdim=True)
 
 
 class Classification(Task):
@@ -65,6 +74,25 @@ class Classification(Task):
             return self._columns(outputs).clamp(min=least).log()
         return self._columns(outputs) / 2 if self.width == 1 else outputs
 
+    def finite(self, outputs: Tensor) -> Tensor:
+        # A NaN or +inf becomes the largest, and -inf only masks a class.
+        return self._columns(outputs).amax(1).isfinite()
+
+    def _masked(self, outputs: Tensor) -> Tensor:
+        """(B, classes): the classes that the model rules out."""
+        if self.width == 1:
+            return outputs.new_zeros(len(outputs), 2, dtype=torch.bool)
+        if self.output == "probabilities":
+            return (outputs == 0) & (outputs.amax(1, keepdim=True) > 0)
+        return outputs < (-100 * outputs.amax(1, keepdim=True).abs()).clamp(max=MASK)
+
+    def filled(self, outputs: Tensor) -> Tensor:
+        if self.width == 1 or self.output == "probabilities":
+            return outputs
+        masked = self._masked(outputs.detach())
+        least = outputs.detach().masked_fill(masked, torch.inf).amin(1, keepdim=True)
+        return torch.where(masked, least - BELOW, outputs)
+
     def _probabilities(self, outputs: Tensor) -> Tensor:
         # Given ones stay as they are: through a logarithm and back, one on a bin's edge could cross it.
         given = self.output == "probabilities"
@@ -74,7 +102,7 @@ class Classification(Task):
         return self._columns(outputs).argmax(1)
 
     def score(self, outputs: Tensor, target: Tensor) -> Tensor:
-        return self._columns(outputs).gather(1, target[:, None])[:, 0]
+        return self._columns(self.filled(outputs)).gather(1, target[:, None])[:, 0]
 
     def predict(self, outputs: Tensor, target: Tensor) -> Tensor:
         return self.target(outputs)
@@ -86,15 +114,18 @@ class Classification(Task):
         return self._probabilities(outputs).amax(1)
 
     def quality(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        logs = self.logits(outputs).log_softmax(1).gather(1, labels.clamp(min=0)[:, None])[:, 0]
+        logs = self.logits(outputs).log_softmax(1)
+        spared = self._masked(outputs).scatter(1, self.target(outputs)[:, None], True)
         return {
             **super().quality(outputs, labels),
-            "nll": -logs.masked_fill(labels < 0, torch.nan),
+            "nll": -logs.gather(1, labels.clamp(min=0)[:, None])[:, 0].masked_fill(labels < 0, torch.nan),
+            # What a mistake would cost. A few samples of a good model may show none.
+            "_plausible/nll": -logs.masked_fill(spared, torch.nan).nanmean(1),
             "brier": (self._probabilities(outputs) - self.linear_labels(labels)).square().sum(1),
         }
 
     def uncertainty(self, outputs: Tensor) -> dict[str, Tensor]:
-        logits = self.logits(outputs).cpu().double()
+        logits = self.logits(self.filled(outputs)).cpu().double()
         first = logits.topk(1).indices
         # The log odds against the prediction order samples as 1 - MSP does, and do not round to 0.
         others = logits.scatter(1, first, -torch.inf).logsumexp(1, keepdim=True)
@@ -112,11 +143,13 @@ class Classification(Task):
 
     def linear(self, outputs: Tensor) -> Tensor:
         """Logits are centred over the classes, since a shift that they share changes no prediction."""
-        logits = self.logits(outputs)
-        return logits - logits.mean(1, keepdim=True)
+        return _centred(self.logits(outputs), self._masked(outputs))
+
+    def linear_like(self, values: Tensor, linear: Tensor) -> Tensor:
+        return _centred(values, linear.isnan())
 
     def linear_labels(self, labels: Tensor) -> Tensor:
         return torch.where(labels[:, None] < 0, torch.nan, F.one_hot(labels.clamp(min=0), self.classes))
 
     def linear_predict(self, linear: Tensor, target: Tensor) -> Tensor:
-        return linear.argmax(1)
+        return linear.nan_to_num(-torch.inf).argmax(1)

@@ -126,9 +126,9 @@ def test_ridge_predicts_as_if_refitted_without_the_row(rows, width, seed):
     expected = [
         oracle.fit(design[kept], targets[kept]).predict(twins[[i]])[0] for i, kept in enumerate(others)
     ]
-    np.testing.assert_allclose(ridge.predict(twins, torch.arange(rows)), expected, atol=1e-5)
+    np.testing.assert_allclose(ridge.predict(lambda level: twins, torch.arange(rows)), expected, atol=1e-5)
     whole = oracle.fit(design, targets).predict(twins)
-    np.testing.assert_allclose(ridge.predict(twins, torch.full((rows,), -1)), whole, atol=1e-5)
+    np.testing.assert_allclose(ridge.predict(lambda level: twins, torch.full((rows,), -1)), whole, atol=1e-5)
 
 
 def test_one_outlier_does_not_choose_the_penalty():

@@ -41,9 +41,9 @@ def test_a_ladder_becomes_grids_and_a_few_keys():
 
 
 def test_one_bad_condition_of_a_ladder_is_a_warning():
-    images = toys.images(8)
+    images = toys.images(16)
     ladder = {f"{n}_{s}": xai.Paired(toys.loader(images), (n, s)) for n in "abcde" for s in range(1, 6)}
-    ladder["a_5"] = xai.Paired(toys.loader(toys.images(8, seed=1)), ("a", 5))
+    ladder["a_5"] = xai.Paired(toys.loader(toys.images(16, seed=1)), ("a", 5))
     report = xai.evaluate(Square(), toys.loader(images), [xai.AttributionDrift(["saliency"])], ladder)
     assert [(f.level, '"a_5"' in f.text) for f in report.sections[0].findings] == [("warning", True)]
 
@@ -60,6 +60,27 @@ def sentences(report):
 def values(report, split, stat):
     rows = report.samples.query("split == @split and stat == @stat")
     return rows.sort_values("index").value.to_numpy()
+
+
+def test_a_ladders_mean_is_compared_with_each_clean_sample():
+    labels = torch.arange(400) % 2
+    logits = torch.eye(2)[labels ^ (torch.arange(400) >= 300)]
+
+    def spoilt(first, count):
+        return toys.loader(
+            torch.cat([logits[:first], -logits[first : first + count], logits[first + count :]]),
+            labels,
+            batch_size=400,
+        )
+
+    # No condition loses more than 3 answers, but at severity 5 each loses others.
+    ladder = {
+        f"{n}_{s}": xai.Paired(spoilt(3 * n * (s == 5), 3), (str(n), s))
+        for n in range(5)
+        for s in range(1, 6)
+    }
+    report = xai.evaluate(nn.Identity(), spoilt(0, 0), [xai.Calibration()], ladder)
+    assert sentences(report)[0].startswith('Accuracy falls on the "severity_5" split:')
 
 
 def test_a_ladder_does_not_average_p_values():

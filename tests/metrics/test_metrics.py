@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +14,7 @@ from lightning_xai.audits.fidelity.ridge import linearity
 from lightning_xai.metrics import intervals, overlap
 from lightning_xai.metrics.intervals import auroc
 
+COVERAGE = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/coverage.py"))
 quick = settings(max_examples=40, deadline=None, derandomize=True)
 tied_maps = st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5), st.booleans()), min_size=3, max_size=30)
 
@@ -42,28 +46,47 @@ def test_chance_iou():
 
 
 def test_intervals_match_scipy():
-    values = np.random.default_rng(0).normal(size=9)
-    assert intervals.mean(np.append(values, np.nan))[1:] == pytest.approx(
-        (*stats.ttest_1samp(values, 0).confidence_interval(), 9)
-    )
-    wilson = stats.binomtest(7, 9).proportion_ci(method="wilson")
-    assert intervals.share(np.arange(9) < 7)[1:3] == pytest.approx(wilson)
+    values = np.random.default_rng(0).normal(size=2000)
+    student = stats.ttest_1samp(values, 0).confidence_interval()
+    assert intervals.mean(np.append(values, np.nan))[1:] == pytest.approx((*student, 2000), abs=0.002)
+    wilson = stats.binomtest(14, 20).proportion_ci(method="wilson")
+    assert intervals.share(np.arange(20) < 14)[1:3] == pytest.approx(wilson)
     assert intervals.mean(np.array([np.nan])) is None
     assert intervals.mean(np.array([0.3])) == (0.3, None, None, 1)
 
 
-def test_intervals_cover_the_truth():
-    rng, hits = np.random.default_rng(0), []
-    for _ in range(400):
-        truth, noise = rng.normal(size=(300, 1)), rng.normal(size=300)
-        confidence = rng.uniform(0.6, 1, 300)
-        estimates = [
-            (linearity(truth, 0.25 * noise**2), 0.75),
-            (intervals.auroc(noise, truth[:, 0] + 1), stats.norm.cdf(0.5**0.5)),
-            (calibration.ece(confidence, rng.random(300) < confidence - 0.3, 15), 0.3),
-        ]
-        hits.append([estimate.low <= true <= estimate.high for estimate, true in estimates])
-    assert np.mean(hits, 0) == pytest.approx(0.95, abs=0.03)
+def test_a_limited_mean_gets_the_bayesian_bootstrap_with_an_unseen_extreme():
+    rng = np.random.default_rng(0)
+    values = rng.beta(2, 0.3, 24)
+    weights = rng.dirichlet([*[1] * 24, intervals.UNSEEN], 40_000)
+    low, high = (np.quantile(weights @ [*values, end], at) for end, at in ((0, 0.025), (1, 0.975)))
+    assert intervals.share(values)[1:3] == pytest.approx((low, high), abs=0.005)
+
+
+@pytest.mark.parametrize("n", [2, 3, 8, 12, 24, 100])
+@pytest.mark.parametrize("top", [1, 0.98])
+def test_a_score_of_two_values_is_covered_at_every_rate(n, top):
+    rates, counts = np.linspace(0.001, 0.999, 999), np.arange(n + 1)
+    _, low, high, _ = np.array([intervals.share(top * (np.arange(n) < k)) for k in counts]).T[:, :, None]
+    held = (low <= top * rates) & (top * rates <= high)
+    assert (stats.binom.pmf(counts[:, None], n, rates) * held).sum(0).min() >= 0.9
+
+
+@pytest.mark.parametrize("name", [name for name in COVERAGE["CASES"] if not name.startswith("share")])
+def test_intervals_cover_the_truth(name):
+    case = COVERAGE["CASES"][name]
+    (small, _), (usual, width) = COVERAGE["simulate"](case, case.sizes[:2], runs=100, population=100_000)
+    assert min(small, usual) >= 0.9
+    assert width < 5
+
+
+@pytest.mark.parametrize("value", [0.0, 0.4, 1.0])
+def test_equal_values_give_a_wide_interval_or_none(value):
+    found = intervals.share(np.full(3, value))
+    assert found.high - found.low > 0.4
+    assert intervals.mean(np.full(30, value), low=0)[1:3] == (None, None)
+    floor = calibration.calibrated_ece(np.ones(3), 15, np.random.default_rng(0))
+    assert floor.high > 0.3
 
 
 def test_auroc_and_linearity_match_scikit_learn():
@@ -83,7 +106,8 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def test_a_perfect_auroc_from_few_samples_is_uncertain():
-    found = auroc(np.array([0.0, 1.0]), np.array([2.0, 3.0]))
+def test_an_auroc_needs_several_samples_of_each_kind_and_stays_uncertain():
+    assert auroc(np.arange(200.0), np.full(4, 300.0)) is None
+    found = auroc(np.arange(5.0), np.arange(5.0) + 5)
     assert (found.value, found.high) == (1, 1)
-    assert found.low < 0.5
+    assert found.low < 0.6

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.audits.fidelity import findings
-from lightning_xai.audits.fidelity.ridge import Factored, Ridge, linearity, select
+from lightning_xai.audits.fidelity.ridge import Factored, Folds, Ridge, linearity, mean_filled, select
 from lightning_xai.core.probe import Probe
 from lightning_xai.core.seeding import generator
 from lightning_xai.core.shapes import CLEAN, Shape
@@ -77,7 +77,7 @@ class SurrogateFidelity(Audit):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._factors: _Factors | None = None
-        self._fits: dict[str, Ridge] = {}
+        self._fits: dict[str, Ridge | Folds] = {}
         self._row_of: dict[int, int] = {}
 
     def settings(self) -> dict[str, Any]:
@@ -126,7 +126,12 @@ class SurrogateFidelity(Audit):
         if self._factors is None or self._factors.keys != keys:
             self._factors = _factor(run, keys, fitted["_design"], fitted["_control"])
         self._row_of = {key: row for row, key in enumerate(keys)}
-        self._fits["surrogate"] = Ridge.fit(self._factors.levels, fitted["_truth"])
+        truth, masked = fitted["_truth"], fitted["_truth"].isnan()
+        self._fits["surrogate"] = (
+            Ridge.fit(self._factors.levels, truth.nan_to_num(0))
+            if bool((masked == masked[0]).all())
+            else Folds.fit(lambda rows: _levels(run, fitted["_design"][rows]), truth, run.task.linear_like)
+        )
         if "_targets" in fitted and bool(fitted["_targets"].isfinite().all()):
             self._fits["baseline"] = Ridge.fit(self._factors.levels, fitted["_targets"])
 
@@ -138,14 +143,17 @@ class SurrogateFidelity(Audit):
         keys = source.remember("design keys", lambda: _keys(_design(source)))
         without = torch.tensor([self._row_of.get(key, -1) for key in keys])
 
-        def predict(ridge: Ridge) -> Tensor:
-            design = probe.modality.coarser(_design(probe), ridge.level)
+        def design_at(level: int) -> Tensor:
+            design = probe.modality.coarser(_design(probe), level)
             assert design is not None
-            return ridge.predict(design, without)
+            return design
 
         task, target, truth = probe.task, probe.target.cpu(), probe.task.linear(probe.outputs).cpu()
-        answers = {"model": truth} | {name: predict(ridge) for name, ridge in self._fits.items()}
-        scores = {"_truth": truth, "squared_error": (answers["surrogate"] - truth).square().sum(1)}
+        answers = {"model": truth}
+        for name, fit in self._fits.items():
+            answers[name] = task.linear_like(fit.predict(design_at, without), truth)
+        missed = (answers["surrogate"] - truth).masked_fill(truth.isnan(), 0)
+        scores = {"_truth": truth, "squared_error": missed.square().sum(1)}
         agreement = task.agree(task.linear_predict(answers["surrogate"], target), probe.predictions.cpu())
         if not agreement.isnan().all():
             scores["agreement"] = agreement
@@ -159,7 +167,10 @@ class SurrogateFidelity(Audit):
             return
         for split, rows in summary.rows.items():
             if (finite := rows["_finite"]).any():
-                score = linearity(rows["_truth"][finite], rows["squared_error"][finite])
+                truth = mean_filled(torch.from_numpy(rows["_truth"][finite]), summary.run.task.linear_like)
+                # The findings compare twins by the same numbers.
+                rows["_truth"][finite] = truth.numpy()
+                score = linearity(truth.numpy(), rows["squared_error"][finite])
                 yield from stat(split, "linearity", score)
                 yield from stat(split, "agreement", intervals.share(rows.get("agreement", np.empty(0))))
                 yield from _quality(split, rows, summary.run.task.metric)
@@ -183,10 +194,15 @@ def _without_copies(design: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return rows if len(first) * DISCRETE_REPEATS <= len(rows) else rows[np.sort(first)]
 
 
-def _factor(run: Run, keys: list[int], design: Tensor, control: Tensor) -> _Factors:
+def _levels(run: Run, design: Tensor) -> list[Factored]:
     levels: list[Factored] = []
     while (pooled := run.modality.coarser(design, len(levels))) is not None:
         levels.append(Factored(pooled))
+    return levels
+
+
+def _factor(run: Run, keys: list[int], design: Tensor, control: Tensor) -> _Factors:
+    levels = _levels(run, design)
     if not bool(control.isfinite().all()):
         return _Factors(keys, levels, None)
     squared_error = select(levels, control)[2].square().sum(1)

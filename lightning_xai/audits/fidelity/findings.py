@@ -3,9 +3,13 @@
 from collections.abc import Iterable
 from itertools import permutations
 
+import numpy as np
+
+from lightning_xai.audits.fidelity.ridge import linearity_terms
 from lightning_xai.audits.figures import by_split, dots
 from lightning_xai.audits.sentences import above, below, fallen, place, told, worst_of
 from lightning_xai.core.shapes import CLEAN, Finding, Shape
+from lightning_xai.engine.rows import Rows
 from lightning_xai.engine.summary import Summary
 
 # Linearity within this distance of the clean split's counts as about unchanged.
@@ -32,6 +36,12 @@ def describe(summary: Summary) -> Iterable[Shape]:
         series += dots(name, summary.across(f"{metric.name}_{key}"), control=key == "baseline")
     caption = "The linear fit to the labels shows what is possible without the model."
     yield from by_split("performance", "Model, surrogate and linear baseline", caption, metric.label, series)
+
+
+def _terms(rows: Rows) -> np.ndarray:
+    terms, finite = np.full(len(rows["_finite"]), np.nan), rows["_finite"]
+    terms[finite] = linearity_terms(rows["_truth"][finite], rows["squared_error"][finite])
+    return terms
 
 
 def _findings(summary: Summary, gap: str, label: str) -> Iterable[Finding]:
@@ -63,7 +73,7 @@ def _findings(summary: Summary, gap: str, label: str) -> Iterable[Finding]:
                 "model there.",
             )
     # A surrogate that never mimicked the model has nothing to lose.
-    if above(clean, 0) and (worst := worst_of(fallen(summary, "linearity"))):
+    if above(clean, 0) and (worst := worst_of(fallen(summary, "linearity", terms=_terms))):
         text = f"The surrogate mimics the model less well on {worst.splits}: linearity is {worst.value}."
         if clean_gap and (there := summary.get(worst.stat.split, gap)):
             text += f" Its {label} gap is {there.value:+.2f} there, {clean_gap.value:+.2f} on clean data."

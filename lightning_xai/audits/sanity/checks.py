@@ -149,8 +149,8 @@ def row_sums(probe: Probe, explainer: AttentionRollout) -> Tensor:
 
 def replay(probe: Probe, explainer: AttentionRollout) -> Tensor:
     with probe.subject.without_tf32():
-        expected = probe.subject.outputs(probe.inputs, exact=True)
-    return 1 - _length(_replayed(probe)[1] - expected) / _length(expected)
+        expected = probe.task.filled(probe.subject.outputs(probe.inputs, exact=True))
+    return 1 - _length(probe.task.filled(_replayed(probe)[1]) - expected) / _length(expected)
 
 
 def follows_attention(probe: Probe, explainer: AttentionRollout) -> Tensor:

@@ -157,14 +157,13 @@ class SoftStability(ExplainerAudit):
 
     def summarise(self, summary: Summary) -> Iterable[Shape]:
         for split, rows in summary.rows.items():
-            yield from means(split, rows, _range)
+            yield from means(split, rows, self._range)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
         names = [name for name in self.names if name != RANDOM]
         return findings.describe(summary, names, RANDOM, self.radii, self.guarantee)
 
-
-def _range(name: str) -> Range | None:
-    if name.removeprefix("smoothed_").startswith(PER_SAMPLE):
-        return None
-    return (0, np.inf) if name == "mus_radius" else (0, 1)
+    def _range(self, name: str) -> Range | None:
+        if name.removeprefix("smoothed_").startswith(PER_SAMPLE):
+            return None
+        return (0, 1 / (2 * self.mus)) if self.mus and name == "mus_radius" else (0, 1)

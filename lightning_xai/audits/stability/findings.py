@@ -9,7 +9,7 @@ from lightning_xai.audits.sentences import below, fallen, told, worst_of
 from lightning_xai.audits.stability.plans import Guarantee
 from lightning_xai.core.shapes import CLEAN, Curve, Finding, Grid, Series, Shape
 from lightning_xai.engine.summary import Summary
-from lightning_xai.metrics import intervals
+from lightning_xai.metrics import differences, intervals
 
 MAX_ROWS = 12
 RADII = "features added, at most"
@@ -67,14 +67,14 @@ def _findings(summary: Summary, name: str, control: str, radius: int) -> Iterabl
     if rate is None:
         return
     rows = summary.rows[CLEAN]
-    gain = intervals.mean(rows[f"{name}/{column}"] - rows[f"{control}/{column}"]) if chance else None
-    if chance and gain and gain.low is not None and gain.high is not None:
+    if chance:
+        gain = differences.direction(rows[f"{name}/{column}"] - rows[f"{control}/{column}"], intervals.Z)
         numbers = f"rate {told(rate)} against {chance.value:.2f} at radius {radius}, from {rate.n} samples"
-        if gain.low > 0:
+        if gain > 0:
             yield Finding(
                 "ok", f"On clean data, {name} explanations are more stable than random ones ({numbers})."
             )
-        elif gain.high < 0:
+        elif gain < 0:
             yield Finding(
                 "warning", f"On clean data, {name} explanations are less stable than random ones ({numbers})."
             )
@@ -153,8 +153,8 @@ def _smoothing(summary: Summary, name: str, radii: Sequence[int]) -> Iterable[Sh
     )
 
 
-def _change(differences: np.ndarray) -> str:
-    change = intervals.mean(differences, -1, 1)
+def _change(changes: np.ndarray) -> str:
+    change = intervals.mean(changes, -1, 1)
     if change is None or change.low is None:
         return ""
     return f" (change {change.value:+.2f} [{change.low:+.2f}, {change.high:+.2f}])"

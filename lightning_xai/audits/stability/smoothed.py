@@ -70,7 +70,7 @@ class Smoothed(nn.Module):
         rows = found[outputs.likeliest_head(found, count, ())[0]].reshape(count, -1)
         task = Classification(rows.shape[1:], self.output)
         votes = F.one_hot(task.target(rows), task.classes).float()
-        return votes.masked_fill(~rows.isfinite().all(1, keepdim=True), torch.nan)
+        return votes.masked_fill(~task.finite(rows)[:, None], torch.nan)
 
     def _masks(self, modality: Modality) -> Tensor:
         """(votes, B, n) keep-masks."""

@@ -168,6 +168,6 @@ def views(probe: Probe, readers: dict[str, Readout]) -> dict[str, Tensor]:
     if "final" in read:
         found["final_activations"], found["final_attributions"] = F.normalize(read["final"], dim=2).unbind(1)
     else:
-        found["outputs"] = _thinned(outputs.flatten(1), MAX_WIDTH)
+        found["outputs"] = _thinned(probe.task.filled(outputs).flatten(1), MAX_WIDTH)
     found |= probe.task.uncertainty(outputs)
     return {name: view.cpu().float().nan_to_num(0, 0, 0) for name, view in found.items()}
