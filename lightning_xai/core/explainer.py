@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Hashable, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_xai.core import checks
+from lightning_xai.core.digests import digest
 from lightning_xai.core.inputs import widen
 
 if TYPE_CHECKING:
@@ -44,13 +45,11 @@ class Explainer:
         self._name = checks.key_part("an explainer", name)
 
     def options(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if not name.startswith("_") and name != "key"
-        }
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
-    @cached_property
+    @property
     def key(self) -> Hashable:
-        return _frozen([type(self), {name: value for name, value in vars(self).items() if name != "_name"}])
+        return _frozen([type(self), _state(self)])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Explainer) and (self.key, self.name) == (other.key, other.name)
@@ -59,8 +58,15 @@ class Explainer:
         return hash(self.name)
 
     def __repr__(self) -> str:
-        options = ", ".join(f"{name}={plain_text(value)}" for name, value in self.options().items())
-        return f"{type(self).__name__}({options})"
+        """The same in every run, and unlike for unlike settings: it decides which runs are pooled."""
+        options = self.options()
+        shown = [f"{name}={plain_text(value)}" for name, value in options.items()]
+        hidden = {
+            name: value
+            for name, value in _state(self).items()
+            if name not in options or not _spelt_out(value)
+        }
+        return f"{type(self).__name__}({', '.join(shown)}){f'#{digest(hidden)}' if hidden else ''}"
 
     def checked(self, probe: "Probe", target: Tensor) -> Tensor:
         """`attribute`, with autograd on and the result's shape verified."""
@@ -80,9 +86,22 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
+def _state(explainer: Explainer) -> dict[str, Any]:
+    return {name: value for name, value in vars(explainer).items() if name != "_name"}
+
+
+def _spelt_out(value: Any) -> bool:
+    """Whether `plain_text` tells this value from every other."""
+    if isinstance(value, Mapping | list | tuple):
+        return all(map(_spelt_out, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str | int | float | type | Explainer | None)
+
+
 def _frozen(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return tuple(value.shape), value.detach().cpu().double().numpy().tobytes()
+    if isinstance(value, np.ndarray | set):
+        return digest(value)
     if isinstance(value, Mapping):
         return tuple(
             (name, _frozen(item)) for name, item in sorted(value.items(), key=lambda item: str(item[0]))
@@ -91,7 +110,7 @@ def _frozen(value: Any) -> Hashable:
         return tuple(map(_frozen, value))
     if isinstance(value, Explainer):
         return value.key
-    return value if isinstance(value, Hashable) else id(value)
+    return value if isinstance(value, Hashable) else (id(value), digest(value))
 
 
 def plain_text(value: Any) -> str:

@@ -7,9 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_xai.core.digests import NAMES
+from lightning_xai.core.model.rows import without_copies
 from lightning_xai.core.private import plain_name
+from lightning_xai.metrics.maps import resize
 
 Order = Literal["channels_first", "channels_last", "tokens", "tokens_first", "channel_tokens"]
 Size = tuple[int, ...]
@@ -69,6 +73,38 @@ def check_size(images: Tensor, clean: Size) -> None:
 
 
 @dataclass(frozen=True)
+class Frame:
+    """The part of the image that a grid covers, and which way up.
+
+    Attributes:
+        matrix: 3 x 2, by rows. It takes a pixel's (x, y, 1) to its place on the grid. Both run from -1 to 1.
+    """
+
+    matrix: tuple[float, ...] = (1, 0, 0, 1, 0, 0)
+
+    def places(self, size: Size) -> Tensor:
+        """(H, W, 2): where each pixel of an image lies on the grid."""
+        theta = torch.tensor(self.matrix, dtype=torch.float64).view(1, 3, 2).mT
+        return F.affine_grid(theta, [1, 1, *size], align_corners=False)[0]
+
+    def enlarged(self, maps: Tensor, size: Size, clean: Size) -> Tensor:
+        """Maps of the grid, laid over images of this size. What the model crops away is zero."""
+        if self == WHOLE:
+            return resize(maps, size)
+        if size != clean and any(abs(entry) not in (0, 1) for entry in self.matrix):
+            raise ValueError(
+                f"The model crops its images, and these are {tuple(size)} where the clean ones are {clean}. "
+                "Resize every split to one size."
+            )
+        places = self.places(size).to(maps.dtype).to(maps.device).expand(len(maps), -1, -1, -1)
+        laid = F.grid_sample(maps, places, padding_mode="border", align_corners=False)
+        return laid * (places.abs() <= 1).all(3)[:, None]
+
+
+WHOLE = Frame()
+
+
+@dataclass(frozen=True)
 class Layer:
     """One call of one module: a ReLU or a convolution may be called more than once."""
 
@@ -77,6 +113,7 @@ class Layer:
     call: int
     layout: Layout
     ends_in_convolution: bool = False
+    frame: Frame = WHOLE
 
     def grid(self, activation: Tensor) -> Tensor:
         """A view as (B, C, rows, columns)."""
@@ -95,7 +132,10 @@ def watching(
         first = output[0] if type(output) is tuple and output else output
         if not isinstance(first, Tensor) or not first.is_floating_point():
             return None
-        replaced = see(module, calls[module] - 1, first)
+        own, axis = without_copies(first)
+        replaced = see(module, calls[module] - 1, own)
+        if replaced is not None and own is not first:
+            replaced = torch.cat([replaced, first.tensor_split([own.shape[axis]], axis)[1]], axis)
         return replaced if replaced is None or first is output else (replaced, *output[1:])
 
     with ExitStack() as stack:
@@ -134,6 +174,7 @@ def find_module(model: nn.Module, layer: str | nn.Module) -> nn.Module:
     if isinstance(layer, nn.Module):
         if not any(module is layer for module in modules.values()):
             raise ValueError("The `layer` is not a part of the audited model. Give it by name.")
+        NAMES[layer] = next(name for name, module in modules.items() if module is layer)
         return layer
     layer = plain_name(layer)
     matches = [layer] if layer in modules else [name for name in modules if name.endswith(f".{layer}")]

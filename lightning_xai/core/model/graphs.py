@@ -3,7 +3,7 @@
 With a graph, such a tensor could not be turned into an array, or copied as weight averaging does.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -20,6 +20,19 @@ _noted: ContextVar[WeakValueDictionary[int, Tensor]] = ContextVar("noted")
 def note(tensor: Tensor) -> None:
     """For a tensor that the model may take to have no graph, and so may keep anywhere."""
     _noted.get()[id(tensor)] = tensor
+
+
+def in_order(last: Any, known: Collection[Any] = ()) -> list[Any]:
+    """The nodes of a graph up to its `last`, each after those that feed it. It stops at the `known` ones."""
+    found: dict[Any, None] = {}
+    stack = [(last, False)]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            found[node] = None
+        elif node is not None and node not in found and node not in known:
+            stack += [(node, True), *((earlier, False) for earlier, _ in node.next_functions)]
+    return list(found)
 
 
 def _in_attributes(model: nn.Module) -> list[tuple[Any, Any, Tensor]]:

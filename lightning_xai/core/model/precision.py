@@ -1,8 +1,9 @@
 """Lightning's precision names as dtypes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,6 +16,23 @@ SHORT_NAMES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16
 
 def full_name(precision: str | int) -> str:
     return checks.one_of("precision", SHORT_NAMES.get(str(precision), precision), NAMES)
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """cuDNN rounds float32 convolutions to 10 bits by default, which single gradients cannot bear."""
+    backend: Any = torch.backends.cudnn
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            # `cudnn.flags` raises once the newer switch has been used, and the older switch does too.
+            with suppress(RuntimeError):
+                if backend.allow_tf32:
+                    stack.callback(setattr, backend, "allow_tf32", True)
+                    backend.allow_tf32 = False
+            if backend.conv.fp32_precision == "tf32":
+                stack.callback(setattr, backend.conv, "fp32_precision", "tf32")
+                backend.conv.fp32_precision = "ieee"
+        yield
 
 
 @dataclass(frozen=True)
