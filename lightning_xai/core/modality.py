@@ -51,6 +51,8 @@ class Modality:
     unit: ClassVar[str] = "features"
     # Whether an entry means the same in every sample, so that maps of unrelated samples can be compared.
     shares_positions: ClassVar[bool] = True
+    # What to do where gradients do not serve.
+    without_gradients: ClassVar[str] = "Use `lime` or `kernel_shap`, which need no gradients."
 
     def valid(self, inputs: Inputs) -> Tensor:
         """(B, n): the features that may be selected or masked."""
@@ -121,6 +123,12 @@ class Modality:
         """Images in [0, 1]."""
         raise ValueError("A shift of pixels needs images. For other inputs use `Transform(fn)`.")
 
+    def settle(self, subject: "Subject") -> None:
+        """Find out what only the model can tell, once it can be called."""
+
+    def check_leaf(self, subject: "Subject") -> None:
+        """Raise `NotApplicable` where the leaf does not stand for all that the model reads of the input."""
+
     def leaf(self, subject: "Subject", inputs: Inputs) -> Tensor:
         """The tensor that gradients are taken at."""
         return inputs.values
@@ -131,6 +139,10 @@ class Modality:
     def baseline(self, values: Tensor) -> Tensor:
         """What stands for an absent feature."""
         return torch.zeros_like(values)
+
+    def leaf_baseline(self, subject: "Subject", leaf: Tensor, given: Tensor | None) -> Tensor:
+        """A user's baseline, or else the default one, as the leaf's counterpart in the model's axes."""
+        return self.restore(self.baseline(leaf)) if given is None else given.to(leaf)
 
     def only_features(self, inputs: Inputs, changed: Tensor, original: Tensor) -> Tensor:
         """`changed`, with all that is no feature, such as padding, put back to the `original`."""
@@ -147,6 +159,10 @@ class Modality:
     def align(self, inputs: Inputs, maps: Tensor, other: Inputs, other_maps: Tensor) -> tuple[Tensor, Tensor]:
         """`other_maps` laid over the features of `maps`, and which entries count. Both are flat."""
         return other_maps.flatten(1), self.counted(inputs, maps)
+
+    def per_input(self, maps: Tensor) -> Tensor:
+        """An attribution as `explain` gives it."""
+        return maps
 
     def is_map(self, maps: Tensor, inputs: Inputs) -> bool:
         """Whether an explainer's result has a shape that `pool` and `magnitude` take."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_xai.core.inputs import widen
+from lightning_xai.core.model.rows import without_copies
 
 SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 FUSED_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
@@ -27,6 +28,9 @@ class Attention(TorchFunctionMode):
         self.unfused = unfused
         self.maps: list[Tensor] = []
 
+    def _keep(self, weights: Tensor) -> None:
+        self.maps.append(without_copies(weights)[0])
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
@@ -34,7 +38,7 @@ class Attention(TorchFunctionMode):
             if func is F.scaled_dot_product_attention:
                 named = dict(zip(FUSED_ARGUMENTS, args, strict=False)) | kwargs
                 weights = _weights(named)
-                self.maps.append(_over_heads(weights))
+                self._keep(_over_heads(weights))
                 if self.unfused:
                     values = _per_head(named["value"], named["query"]).to(weights.dtype)
                     return (weights @ values).to(result.dtype)
@@ -44,11 +48,11 @@ class Attention(TorchFunctionMode):
                     "average_attn_weights": True,
                 }
                 output, averaged = func(**bound)
-                self.maps.append(widen(averaged))
+                self._keep(widen(averaged))
                 if self.unfused:
                     return output, result[1]
             elif func in SOFTMAXES and _over_keys(result, args[1] if len(args) > 1 else kwargs.get("dim")):
-                self.maps.append(_over_heads(widen(result)))
+                self._keep(_over_heads(widen(result)))
         return result
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from lightning_xai.core.checks import NotApplicable
 from lightning_xai.core.layers import Layer, watching
 from lightning_xai.core.private import hook_tables
 from lightning_xai.core.probe import Probe
@@ -40,6 +41,13 @@ class CaptumModel(nn.Module):
         values = modality.arrange(values)
         inputs = modality.with_leaf(inputs, values) if self.at_leaf else inputs.with_values(values)
         self.widest = max(self.widest, len(inputs))
+        filled = len(inputs) < subject.least and (self.layer is None or subject.least > 2)
+        split = len(inputs) > subject.chunk_size and (subject.random or subject.least > 2)
+        if self.hooked and (filled or split):
+            raise NotApplicable(
+                f"This Captum method hooks the model and needs a call on {len(inputs)} inputs, which this "
+                "model cannot be given. Use `saliency` or `integrated_gradients`."
+            )
         if self.hooked and len(inputs) > subject.chunk_size:
             raise ValueError(
                 f"This Captum method needs {len(inputs)} inputs in one model call, and `chunk_size` is "

@@ -48,14 +48,26 @@ def all_named(explainers: Sequence[Explainer | str] | Explainer | str) -> list[E
 
 
 def defaults(probe: Probe) -> list[Explainer]:
-    """Saliency, and the first that applies of roll-out, Grad-CAM and Integrated Gradients."""
+    """Saliency, and the first that applies of roll-out, Grad-CAM and Integrated Gradients; or else LIME."""
     if defaults not in probe.subject.memo:
-        probe.subject.memo[defaults] = [Saliency(), _second(probe)]
+        probe.subject.memo[defaults] = _chosen(probe)
     return probe.subject.memo[defaults]
 
 
+def _chosen(probe: Probe) -> list[Explainer]:
+    try:
+        Saliency().check(probe)
+    except NotApplicable as refusal:
+        try:
+            Lime().check(probe)
+        except NotApplicable as error:
+            raise NotApplicable(" ".join(dict.fromkeys(map(str, (refusal, error))))) from refusal
+        probe.subject.notes.append("Gradients would miss a part of this model's response, so LIME is used.")
+        return [Lime()]
+    return [Saliency(), _second(probe)]
+
+
 def _second(probe: Probe) -> Explainer:
-    Saliency().check(probe)
     for option in (AttentionRollout(), GradCAM()):
         with suppress(NotApplicable):
             option.check(probe)

@@ -60,16 +60,15 @@ class IntegratedGradients(Explainer):
     def start(self, probe: Probe) -> Tensor:
         """The baseline of each sample. Padding and special tokens stay as they are."""
         modality, end = probe.modality, probe.subject.leaf(probe.inputs)
-        start = modality.baseline(end)
-        if self.baseline is not None:
-            given = torch.as_tensor(self.baseline).to(end)
-            try:
-                start = modality.arrange(given.expand_as(modality.restore(end)))
-            except RuntimeError as error:
-                shapes = tuple(given.shape), tuple(modality.restore(end).shape[1:])
-                raise ValueError(
-                    "A `baseline` of shape {} does not fit inputs of {}.".format(*shapes)
-                ) from error
+        given = None if self.baseline is None else torch.as_tensor(self.baseline)
+        try:
+            start = modality.leaf_baseline(probe.subject, end, given).expand_as(modality.restore(end))
+        except RuntimeError as error:
+            if given is None:
+                raise
+            shapes = tuple(given.shape), tuple(modality.restore(end).shape[1:])
+            raise ValueError("A `baseline` of shape {} does not fit inputs of {}.".format(*shapes)) from error
+        start = modality.arrange(start)
         return modality.only_features(probe.inputs, start, end)
 
     def attribute(self, probe: Probe, target: Tensor) -> Tensor:

@@ -52,6 +52,7 @@ class Perturbation(Explainer):
                 f"{type(self).__name__} fits at most {MAX_FEATURES:,} features, and these inputs have "
                 f"{count:,}. For images, raise `patch_size`; otherwise use a gradient method."
             )
+        probe.subject.need_response()
         features.check_masking(probe.subject)
 
     def budget(self, count: int) -> int:
@@ -144,8 +145,11 @@ def _products(features: Modality, inputs: Inputs) -> np.ndarray:
     """(B, n, 3): each feature's x.x, x.b and b.b with baseline b, from which any mask's cosine follows."""
     values = inputs.values
     # An id is no quantity, so each counts as 1.
-    values = values if values.is_floating_point() else torch.ones_like(values, dtype=torch.float32)
-    baseline = features.baseline(values)
+    if values.is_floating_point():
+        baseline = features.baseline(values)
+    else:
+        values = torch.ones_like(values, dtype=torch.float32)
+        baseline = torch.zeros_like(values)
     parts = [features.pool(a * b) for a, b in ((values, values), (values, baseline), (baseline, baseline))]
     return torch.stack(parts, 2).cpu().double().numpy()
 

@@ -1,22 +1,21 @@
 """Texts divide into tokens. A masked token loses its attention mask."""
 
+import re
 from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import cached_property
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_xai.core.checks import NotApplicable
-from lightning_xai.core.inputs import Inputs, widen
+from lightning_xai.core.inputs import Inputs
 from lightning_xai.core.modality import Modality
 from lightning_xai.core.probe import Probe
 from lightning_xai.core.shapes import View
 from lightning_xai.core.subject import Subject
 from lightning_xai.metrics.maps import of_largest
+from lightning_xai.modalities.embedded import Embedded
 
 BUCKETS = 4096
 MAX_DRAWN_TOKENS = 96
@@ -27,7 +26,43 @@ class Text(Modality):
     unit = "tokens"
     shares_positions = False
     shape = ()
-    _embedding: nn.Module | None = None
+    without_gradients = (
+        "Use `lime` or `kernel_shap`, on batches with an `attention_mask` that the model reads."
+    )
+    _embedded: Embedded | None = None
+    _checked = False
+    # What marks padding where there is no attention mask.
+    _pad_id: int | None = None
+
+    def embedded(self, subject: Subject) -> Embedded:
+        self._embedded = self._embedded or Embedded(subject)
+        return self._embedded
+
+    def settle(self, subject: Subject) -> None:
+        if "attention_mask" in self.sample.tensors:
+            return
+        configs = [getattr(part, "config", None) for part in subject.model.modules()]
+        stated = [getattr(self.tokenizer, "pad_token_id", None)]
+        stated += [table.padding_idx for table in self.embedded(subject).slots]
+        stated += [getattr(config, "pad_token_id", None) for config in configs]
+        ids = [one for one in (*stated, _only_at_an_end(self.sample.values)) if isinstance(one, int)]
+        self._pad_id = next((one for one in ids if (self.sample.values == one).any()), next(iter(ids), None))
+        vars(self).pop("_special", None)
+
+    def holds_codes(self, subject: Subject) -> bool:
+        """Whether the ids are a table's category codes after all."""
+        ids, (key, *others) = self.sample.values, self.sample.tensors.items()
+        name = key[0].lower()
+        if self.tokenizer is not None or "attention_mask" in dict(others) or name == "input_ids":
+            return False
+        if self.embedded(subject).by_column or re.search("(^|[^a-z])cat", name):
+            return True
+        if re.search("text|tok|word|seq|sent", name) or _only_at_an_end(ids) is not None:
+            return False
+        # Codes for one shared table keep to a range of their own in each column.
+        ranged = len(ids) >= 8 and ids.shape[1] > 1 and bool((ids.amax(0)[:-1] < ids.amin(0)[1:]).all())
+        numbers = [own for other, own in others if own.is_floating_point() and "mask" not in other]
+        return ranged or any(own.ndim == 2 for own in numbers)
 
     @cached_property
     def _special(self) -> Tensor:
@@ -50,6 +85,8 @@ class Text(Modality):
 
     def present(self, inputs: Inputs) -> Tensor:
         mask = inputs.tensors.get("attention_mask")
+        if mask is None and self._pad_id is not None:
+            return inputs.values != self._pad_id
         return torch.ones_like(inputs.values, dtype=torch.bool) if mask is None else mask.bool()
 
     def valid(self, inputs: Inputs) -> Tensor:
@@ -91,16 +128,27 @@ class Text(Modality):
             for name, own in maps.items()
         ]
 
-    @torch.no_grad()
+    def check_leaf(self, subject: Subject) -> None:
+        if self._checked:
+            return
+        ids, words = subject.sample.values, self.valid(subject.sample)
+        # An id that every text holds equally often may be a separator, which the model is free to look for.
+        texts = self.sample.values[:64]
+        counts = (texts[:, :, None] == (candidates := texts[0].unique())).sum(1)
+        if len(texts) > 1:
+            words &= ~torch.isin(ids, candidates[(counts == counts[0]).all(0)])
+        other = subject.sample.with_values(ids.masked_scatter(words, ids[words].roll(1)))
+        self.embedded(subject).check(subject, other, self.without_gradients)
+        self._checked = True
+
     def leaf(self, subject: Subject, inputs: Inputs) -> Tensor:
         """The tokens' embeddings."""
-        if self._embedding is None:
-            self._embedding = _embedding_of_ids(subject)
-        return widen(self._embedding.forward(inputs.values))
+        self.check_leaf(subject)
+        return self.embedded(subject).vectors(subject, inputs)
 
     def with_leaf(self, inputs: Inputs, leaf: Tensor) -> Inputs:
-        assert self._embedding is not None
-        return replace(inputs, embedded={self._embedding: leaf})
+        assert self._embedded is not None
+        return self._embedded.given(inputs, leaf)
 
     def only_features(self, inputs: Inputs, changed: Tensor, original: Tensor) -> Tensor:
         valid = self.valid(inputs)
@@ -155,21 +203,12 @@ class Text(Modality):
         return {"input": self.present(inputs).sum(1, keepdim=True).float().log1p()}
 
 
-def _embedding_of_ids(subject: Subject) -> nn.Module:
-    """The first embedding that one call hands the token ids."""
-    found, ids = [], subject.sample.values
-
-    def watch(module: nn.Module, args: Any) -> None:
-        if args and args[0].shape == ids.shape and bool((args[0] == ids).all()):
-            found.append(module)
-
-    with ExitStack() as stack:
-        for module in subject.model.modules():
-            if isinstance(module, nn.Embedding):
-                stack.enter_context(module.register_forward_pre_hook(watch))
-        subject.call(subject.sample, plain=True)
-    if not found:
-        raise NotApplicable(
-            "Gradients on tokens need an `nn.Embedding` that takes the ids. Use `lime` instead."
-        )
-    return found[0]
+def _only_at_an_end(ids: Tensor) -> int | None:
+    """The id, if any, that fills up texts at one end and is found nowhere else."""
+    for rows in (ids, ids.flip(1)):
+        repeated = rows[(rows[:, -3:] == rows[:, -1:]).all(1), -1] if rows.shape[1] > 3 else rows[:0, 0]
+        if len(repeated):
+            marked = rows == (pad_id := int(repeated.mode().values))
+            if not (marked[:, :-1] & ~marked[:, 1:]).any():
+                return pad_id
+    return None

@@ -1,4 +1,5 @@
 import copy
+from contextlib import suppress
 
 import captum.attr
 import pytest
@@ -340,11 +341,12 @@ def test_no_hook_is_left_whichever_call_fails(explainer):
 
     model.forward_head, doomed = failing, 0
     xai.explain(model, toys.images(), explainer)
-    for doomed in range(2, len(calls) + 1):  # noqa: B007
+    for doomed in range(2, len(calls) + 1):
         calls.clear()
-        with pytest.raises(ZeroDivisionError):
+        # A failure on the trial batch of one is taken for the model's habit.
+        with suppress(ZeroDivisionError):
             xai.explain(model, toys.images(), explainer)
-        assert hooks(model) == 0
+        assert len(calls) >= doomed and hooks(model) == 0
 
 
 def test_explainers_compare_by_value():

@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_xai.core.model.graphs import dropping_graphs
 from lightning_xai.core.private import is_compiled
-from lightning_xai.core.seeding import keeping_random_state
+from lightning_xai.core.seeding import OwnGenerators, keeping_random_state
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -23,6 +23,7 @@ def isolated(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Evaluation mode with autograd available. Random state, train flags and buffers are put back."""
     with ExitStack() as stack:
         stack.enter_context(keeping_random_state(device))
+        stack.enter_context(OwnGenerators(model).kept())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(_restoring(model))
