@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_xai.core.checks import NotApplicable
 from lightning_xai.core.explainer import Explainer, snake_case
-from lightning_xai.core.layers import Layer, check_size, find_module
+from lightning_xai.core.layers import WHOLE, Layer, check_size, find_module
 from lightning_xai.core.private import lrp_epsilon_rule
 from lightning_xai.core.probe import Probe
 from lightning_xai.core.seeding import keeping_random_state, random_state, seed_globals
@@ -24,7 +24,6 @@ from lightning_xai.explainers.captum_classes import (
 )
 from lightning_xai.explainers.captum_model import CaptumModel, LayerProxy, unmarked
 from lightning_xai.explainers.layer_search import layers_of
-from lightning_xai.metrics.maps import resize
 
 WRAPPED = "attribution_method"
 # `ShapleyValues` tries every order of the features.
@@ -80,8 +79,13 @@ class Captum(Explainer):
     def spatial(self) -> bool:  # type: ignore[override]
         return self._is("LayerAttribution")
 
+    @property
+    def _at_leaf(self) -> bool:
+        return self._is("GradientAttribution") and not self.spatial
+
     def check(self, probe: Probe) -> None:
         subject, name = probe.subject, self._core.method.__name__
+        subject.need_response()
         if self._is("GradientAttribution"):
             subject.need_gradients()
         if self._is(*RELU_RULES) and not any(isinstance(m, nn.ReLU) for m in subject.model.modules()):
@@ -98,7 +102,12 @@ class Captum(Explainer):
         # A layer with an output for each position of a sequence needs no grid, except for Grad-CAM.
         sequence = subject.modality.present(subject.sample) is not None
         if not self._is("NeuronAttribution") and (not sequence or self._is("LayerGradCam", "GuidedGradCam")):
-            return layers_of(subject).chosen(layer)
+            found = layers_of(subject)
+            chosen, *others = found.views(found.chosen(layer))
+            # `GuidedGradCam` enlarges the layer's map by itself.
+            if others or (chosen.frame != WHOLE and not self.spatial):
+                raise NotApplicable(f"{name} cannot undo the flips or crops in this model. Use `grad_cam`.")
+            return chosen
         if layer is None:
             raise ValueError(f'{name} needs a layer here: add `init={{"layer": "its name"}}`.')
         return find_module(subject.model, layer)
@@ -108,7 +117,7 @@ class Captum(Explainer):
         grid = layer if isinstance(layer, Layer) else None
         if grid and grid.layout.tokens:
             check_size(inputs.values, probe.modality.grid)
-        at_leaf = self._is("GradientAttribution") and not self.spatial
+        at_leaf = self._at_leaf
         hooked = layer is not None or "model" in arguments(self._core.method)
         shown = CaptumModel(probe, target, grid, at_leaf, hooked)
         # Given several samples, `LayerFeatureAblation` mixes up which copy belongs to which.
@@ -132,7 +141,7 @@ class Captum(Explainer):
                 done += len(rows)
         maps = torch.cat(parts)
         if self.spatial and grid:
-            return resize(maps.sum(1, keepdim=True), values.shape[2:])
+            return grid.frame.enlarged(maps.sum(1, keepdim=True), values.shape[2:], probe.modality.grid)
         return probe.modality.arrange(maps)
 
     def _built(self, shown: CaptumModel, layer: Any) -> Any:
@@ -174,11 +183,12 @@ class Captum(Explainer):
         modality, several = probe.modality, self._is(*BASELINE_SETS)
         if callable(given):
             return given
-        if given is None:
-            start = modality.restore(modality.baseline(values))
+        native, given = modality.restore(values), None if given is None else torch.as_tensor(given)
+        if self._at_leaf:
+            start = modality.leaf_baseline(probe.subject, values, given)
         else:
-            start, native = torch.as_tensor(given).to(values), modality.restore(values)
-            start = start if start.ndim == native.ndim else start.expand_as(native)
+            start = modality.restore(modality.baseline(values)) if given is None else given.to(values)
+        start = start if start.ndim == native.ndim else start.expand_as(native)
         if several or self.call.get("draw_baseline_from_distrib"):
             # `DeepLiftShap` refuses a set of one.
             return start if isinstance(given, Tensor) and len(start) > 1 else start[[0, 0]]
@@ -196,7 +206,7 @@ def _patch_numbers(probe: Probe, word: str) -> Tensor:
         raise ValueError(f'`feature_mask` must be a tensor or, on images, "patches", not {word!r}.')
     ones = probe.modality.valid(one).float()
     numbers = probe.modality.spread(ones.cumsum(1) - 1, one) / probe.modality.spread(ones, one)
-    return probe.modality.restore(numbers.round().long().expand_as(one.values))
+    return probe.modality.restore(numbers.round().long().expand_as(one.values).contiguous())
 
 
 def _tuples(value: Any) -> Any:

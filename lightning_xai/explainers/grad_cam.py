@@ -7,7 +7,6 @@ from lightning_xai.core.probe import Probe
 from lightning_xai.core.subject import Subject
 from lightning_xai.core.trace import OnePassExplainer, Trace
 from lightning_xai.explainers.layer_search import layers_of
-from lightning_xai.metrics.maps import resize
 
 
 def grad_cam(activation: Tensor, gradient: Tensor) -> Tensor:
@@ -33,8 +32,11 @@ class GradCAM(OnePassExplainer):
         self.layers(probe.subject)
 
     def layers(self, subject: Subject) -> list[Layer]:
-        return [layers_of(subject).chosen(self.layer)]
+        found = layers_of(subject)
+        return found.views(found.chosen(self.layer))
 
     def read(self, trace: Trace) -> Tensor:
-        (layer,) = self.layers(trace.subject)
-        return resize(grad_cam(*trace.layers[layer]), trace.inputs.values.shape[2:])
+        sizes = trace.inputs.values.shape[2:], trace.subject.modality.grid
+        layers = self.layers(trace.subject)
+        first, *others = (layer.frame.enlarged(grad_cam(*trace.layers[layer]), *sizes) for layer in layers)
+        return sum(others, first)

@@ -4,7 +4,7 @@ The answer follows from the model's structure wherever that can give it, so that
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import takewhile
 
@@ -12,14 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core.checks import NotApplicable
-from lightning_xai.core.layers import Layer, Layout, Order, Size, find_module, keep, watching
+from lightning_xai.core.layers import WHOLE, Frame, Layer, Layout, Order, Size, find_module, keep, watching
 from lightning_xai.core.subject import Subject
+from lightning_xai.explainers.frames import Frames
 from lightning_xai.explainers.layouts import evidence, halves, layouts, proportioned
 
 # The locality that shows a layout to be right. By chance it stays well below.
 LOCAL = 0.1
 # Cells that follow single halves this sharply, but not their own, have been shuffled.
 SHARP = 0.6
+# The draws of a random model on which its views of the image must be the same.
+DRAWS = 12
+ELSE = "Use `saliency` or `integrated_gradients`."
 
 
 @dataclass(eq=False)
@@ -34,6 +38,7 @@ class Seen:
     # The (C, rows, columns) of the latest convolution over the image.
     convolved: Size
     gradient: Tensor | None = None
+    frame: Frame | None = WHOLE
     certain: Layout | None = None
     # How far the output moved for each disturbed half, summed over the channels of each possible order.
     moved: defaultdict[Order, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
@@ -51,6 +56,7 @@ class Layers:
     Attributes:
         grids: Every call whose output lies over the image, in the order in which they end.
         live: Those of them whose grid the output reads.
+        frames: How the image lies in each of the model's views of it, or None where that cannot be undone.
     """
 
     def __init__(self, subject: Subject) -> None:
@@ -62,10 +68,15 @@ class Layers:
         self._model = subject.model
         self._names = {module: name for name, module in subject.model.named_modules()}
         self._image: Size = subject.modality.grid
-        calls = self._clean_pass(subject)
+        calls, self.frames = self._clean_pass(subject, 0)
+        if subject.random and any(self._clean_pass(subject, n)[1] != self.frames for n in range(1, DRAWS)):
+            raise NotApplicable(f"The model flips or crops its images at random. {ELSE}")
+        self._unplaced = {seen.module for seen in calls if seen.frame is None}
+        calls = [seen for seen in calls if seen.frame is not None]
         self._settle_convolutions(calls)
-        if doubtful := [seen for seen in calls if seen.certain is None]:
-            self._disturb(subject, doubtful)
+        for frame in dict.fromkeys(seen.frame for seen in calls if seen.certain is None):
+            doubtful = [seen for seen in calls if seen.certain is None and seen.frame == frame]
+            self._disturb(subject, doubtful, frame or WHOLE)
         self.grids: list[Layer] = []
         self.live: list[Layer] = []
         self._read: dict[Layout, Tensor] = {}
@@ -74,14 +85,15 @@ class Layers:
             if not (layout := seen.certain or _likeliest(seen, by_shape)):
                 continue
             by_shape[seen.output.shape] = layout
-            layer = Layer(self._names[seen.module], seen.module, seen.call, layout, seen.ends_in_convolution)
+            place = layout, seen.ends_in_convolution, seen.frame or WHOLE
+            layer = Layer(self._names[seen.module], seen.module, seen.call, *place)
             self.grids.append(layer)
             if seen.gradient is not None and layout.grid(seen.gradient).any():
                 self.live.append(layer)
             if seen.gradient is not None and layout.tokens:
                 self._read[layout] = layout.sequence(seen.gradient)[0].ne(0).any(0)
 
-    def _clean_pass(self, subject: Subject) -> list[Seen]:
+    def _clean_pass(self, subject: Subject, draw: int) -> tuple[list[Seen], set[Frame | None]]:
         calls: list[Seen] = []
         options_of = cache(layouts)
         convolved: Size = ()
@@ -99,17 +111,18 @@ class Layers:
             calls.append(Seen(module, call, kept, options, convolution, convolved))
             return copy
 
-        one = subject.sample[:1]
+        one = replace(subject.sample[:1], draws=torch.tensor([draw], device=subject.device))
         one = one.with_values(one.values.detach().requires_grad_())
         with torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
-            with watching(self._names, see):
+            with watching(self._names, see), Frames(one.values) as frames:
                 outputs = subject.call(one, exact=True, plain=True)
             # NaN survives a product with zero, so a head or a branch that starts at zero hides nothing.
             poison, kept = torch.full_like(outputs, torch.nan), [seen.output for seen in calls]
             gradients = torch.autograd.grad(outputs, kept, poison, allow_unused=True) if kept else ()
         for seen, gradient in zip(calls, gradients, strict=True):
+            seen.frame = frames.of(seen.output)
             seen.output, seen.gradient = seen.output.detach(), gradient
-        return calls
+        return calls, frames.found
 
     def _settle_convolutions(self, calls: list[Seen]) -> None:
         """A convolution's axes are known, and so are those of an output that can only be read like it."""
@@ -126,12 +139,13 @@ class Layers:
             if like_one and (seen.ends_in_convolution or not transposable):
                 seen.certain = usual
 
-    def _disturb(self, subject: Subject, calls: list[Seen]) -> None:
-        """Add noise to each half of the image, and note how far each cell of each layout moves."""
+    def _disturb(self, subject: Subject, calls: list[Seen], frame: Frame) -> None:
+        """Add noise to each half of the frame, and note how far each cell of each layout moves."""
         by_call = {(seen.module, seen.call): seen for seen in calls}
         four = subject.sample[torch.zeros(4, dtype=torch.long)]
         noise = torch.randn(four.values.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
-        noise = (noise * halves(self._image)[:, None]).to(four.values)
+        parts = frame.enlarged(halves(self._image)[:, None].float(), self._image, self._image)
+        noise = (noise * parts).to(four.values)
         four = four.with_values(four.values + noise * four.values.std().nan_to_num().clamp(min=0.1))
 
         def see(module: nn.Module, call: int, output: Tensor) -> None:
@@ -153,12 +167,20 @@ class Layers:
     def chosen(self, layer: str | nn.Module | None) -> Layer:
         return self.last() if layer is None else self.named(layer)
 
+    def views(self, layer: Layer) -> list[Layer]:
+        """That layer's last live call in each frame: a model may average over flips or crops."""
+        return list({call.frame: call for call in self.live if call.module is layer.module}.values())
+
     def last(self) -> Layer:
         """The last layer over the image that the output reads, short of the head's pooling."""
+        if not self.live and self._unplaced:
+            raise NotApplicable(
+                f"The model rearranges its images in a way that no layer map can undo. {ELSE}"
+            )
         if not self.live:
             raise NotApplicable(
                 "No layer of this model keeps a spatial or token grid that its output reads, so there is no "
-                "layer map to show. Use `saliency` or `integrated_gradients`."
+                f"layer map to show. {ELSE}"
             )
         # A projection to queries, keys or values carries only a part of what the patches hold.
         projections = {part for module in self._names if _is_linear(module) for part in module.modules()}
@@ -181,6 +203,8 @@ class Layers:
                 "is dead: the output reads none of its patches, so its gradient is zero and so would every "
                 "map be. A class-token head reads no patch after the last attention"
             )
+        elif module in self._unplaced:
+            why = "sees the image flipped or rearranged in a way that its map cannot undo"
         else:
             why = "has no spatial or token grid on these images (it may be 1x1, or never called)"
         raise NotApplicable(

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from lightning_xai.core.checks import NotApplicable
-from lightning_xai.core.layers import Layout, check_size
+from lightning_xai.core.layers import Layer, Layout, check_size
 from lightning_xai.core.probe import Probe
 from lightning_xai.core.subject import Subject
 from lightning_xai.core.trace import OnePassExplainer, Trace
 from lightning_xai.explainers.attention import Attention
 from lightning_xai.explainers.layer_search import layers_of
-from lightning_xai.metrics.maps import resize
+
+ELSE = "Use `saliency`, or on images `grad_cam`."
 
 
 def roll_out(row: Tensor, layers: list[Tensor]) -> Tensor:
@@ -24,9 +25,7 @@ def roll_out(row: Tensor, layers: list[Tensor]) -> Tensor:
 def _parts(maps: list[Tensor], count: int) -> tuple[list[Tensor], Tensor | None]:
     """The self-attention layers, and the weights with which a head pools their tokens, if one does."""
     if not maps:
-        raise NotApplicable(
-            "Attention roll-out needs softmax attention, and this model has none. Use `grad_cam`."
-        )
+        raise NotApplicable("Attention roll-out needs softmax attention, and this model has none. " + ELSE)
     tokens = maps[0].shape[-1]
     layers = [weights for weights in maps if weights.shape == (count, tokens, tokens)]
     pooling = [
@@ -37,15 +36,19 @@ def _parts(maps: list[Tensor], count: int) -> tuple[list[Tensor], Tensor | None]
         raise NotApplicable(
             "Attention roll-out needs global attention over one set of tokens, but this model attends "
             "within windows, across channels, or over tokens that change between stages "
-            f"(windows x queries x keys: {shapes}). Use `grad_cam`."
+            f"(windows x queries x keys: {shapes}). {ELSE}"
         )
     return layers, torch.stack([w[:, 0, -tokens:] for w in pooling]).mean(0) if pooling else None
 
 
-def _layout(subject: Subject, tokens: int) -> Layout:
+def _layer(subject: Subject, tokens: int) -> Layer:
+    if len(layers_of(subject).frames) > 1:
+        raise NotApplicable(
+            "Attention roll-out follows one pass, and this model has several flips or crops. Use `grad_cam`."
+        )
     for layer in layers_of(subject).grids:
         if layer.layout.tokens == tokens and layer.layout.order != "channel_tokens":
-            return layer.layout
+            return layer
     raise NotApplicable(
         f"Attention roll-out needs attention between image patches, and this model's {tokens} positions "
         "are not a grid of patch tokens. Use `grad_cam`."
@@ -76,7 +79,7 @@ class AttentionRollout(OnePassExplainer):
             subject.call(one, exact=True, plain=True)
         tokens = _parts(attention.maps, 1)[0][0].shape[-1]
         if probe.modality.grid:
-            _layout(subject, tokens)
+            _layer(subject, tokens)
         elif (present := probe.modality.present(one)) is None or tokens != present.shape[1]:
             raise NotApplicable(
                 "Attention roll-out needs attention between the input's own patches or tokens."
@@ -92,6 +95,6 @@ class AttentionRollout(OnePassExplainer):
             first = torch.eye(1, layers[0].shape[-1]).to(layers[0]).expand(len(trace.inputs), -1)
             return roll_out(first if row is None else row, layers)
         check_size(trace.inputs.values, grid)
-        layout = _layout(trace.subject, layers[0].shape[-1])
+        layout = (layer := _layer(trace.subject, layers[0].shape[-1])).layout
         row = roll_out(_start(trace.subject, layout, layers[0]) if row is None else row, layers)
-        return resize(row[:, None, layout.patches].unflatten(2, layout.size), trace.inputs.values.shape[2:])
+        return layer.frame.enlarged(row[:, None, layout.patches].unflatten(2, layout.size), grid, grid)
