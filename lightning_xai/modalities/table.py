@@ -50,8 +50,8 @@ class Table(Modality):
         means = rows.nanmean(0) if self.clean else torch.zeros_like(rows[0])
         if self.clean and self._embedded:
             # The mean of codes is no code.
-            codes = self._embedded.entries.view(self.shape) | self.integers
-            means = torch.where(codes, rows.cpu().mode(0).values.to(means), means)
+            commonest, codes = rows.cpu().mode(0).values.to(means), self._embedded.entries.view(self.shape)
+            means = commonest if self.integers else torch.where(codes, commonest, means)
         spread = (rows - means).square().nanmean(0).sqrt()
         # A constant column's spread is rounding error, which must not be scaled up.
         return means, torch.where(spread > 1e-6 * means.abs(), spread, 1)

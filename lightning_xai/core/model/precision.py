@@ -23,7 +23,7 @@ def without_tf32(device: torch.device) -> Iterator[None]:
     """cuDNN rounds float32 convolutions to 10 bits by default, which single gradients cannot bear."""
     backend: Any = torch.backends.cudnn
     with ExitStack() as stack:
-        if device.type == "cuda":
+        if device.type != "cpu":
             # `cudnn.flags` raises once the newer switch has been used, and the older switch does too.
             with suppress(RuntimeError):
                 if backend.allow_tf32:
