@@ -1,8 +1,11 @@
 """Every use of another library's private names. When one of them changes, this is the file to mend."""
 
 import copy
+import pickle
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -89,6 +92,34 @@ def stand_in_trainer(model: Any) -> Iterator[None]:
         yield
     finally:
         model._trainer = None
+
+
+class _Parcel:
+    """Pickles as the name of a file, and unpickles as the value that it left there."""
+
+    def __init__(self, value: Any) -> None:
+        with tempfile.NamedTemporaryFile(delete=False) as file:
+            pickle.dump(value, file)
+        self.path = Path(file.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _collected, (self.path,)
+
+
+def _collected(path: Path) -> Any:
+    try:
+        return pickle.loads(path.read_bytes())
+    finally:
+        path.unlink()
+
+
+def return_by_file(launcher: Any) -> None:
+    """Has this spawned worker hand its results to the parent in a file, as it does its weights.
+
+    The parent reads its pipe only once the workers have ended, so results that overfill it block both.
+    """
+    if collect := getattr(launcher, "_collect_rank_zero_results", None):
+        launcher._collect_rank_zero_results = lambda *args: (found := collect(*args)) and _Parcel(found)
 
 
 def subcommand_parser(cli: Any, command: str | None) -> Any:

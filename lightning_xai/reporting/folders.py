@@ -1,5 +1,7 @@
 """Numbered names, so that no run overwrites another."""
 
+import os
+import tempfile
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -19,3 +21,16 @@ def claim_folder(wanted: Path) -> Path:
             return folder
         except FileExistsError:
             continue
+
+
+def check_writable(folder: Path) -> None:
+    """Write a byte in the folder, or where it would be made. Nothing is left behind."""
+    try:
+        nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"0")
+    except OSError as error:
+        advice = "Give the audits a folder that can be written, with `report_dir=...`."
+        raise OSError(
+            error.errno, f"No report can be saved in {folder}: {error.strerror}. {advice}"
+        ) from error

@@ -9,14 +9,15 @@ from typing import Any
 
 from torch import nn
 
-from lightning_xai.core.private import is_compiled, logging_step
+from lightning_xai.core.private import is_compiled, logging_step, return_by_file
 from lightning_xai.core.seeding import keeping_random_state
 from lightning_xai.detect.step import StepWatcher
 from lightning_xai.engine.audit import BaseAudit
 from lightning_xai.engine.evaluate import audit_all, check_audits
 from lightning_xai.engine.ranks import OtherRankFailed, Ranks
+from lightning_xai.reporting.folders import check_writable
 from lightning_xai.reporting.report import Report
-from lightning_xai.trainer import lookups, monitors
+from lightning_xai.trainer import lookups, monitors, rescue
 from lightning_xai.trainer.record import Record
 
 # The samples of `fast_dev_run`, and of the trial pass that finds a misspelt monitor.
@@ -28,6 +29,7 @@ class Session:
 
     def __init__(self, audits: Sequence[BaseAudit], trainer: Any) -> None:
         lookups.check_strategy(trainer.strategy)
+        return_by_file(trainer.strategy.launcher)
         self.audits, self.trainer = check_audits(audits), trainer
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
         self.fitting = trainer.state.fn == "fit"
@@ -162,6 +164,8 @@ class Session:
 
     def _run(self, audits: list[BaseAudit], rehearsal: bool = False, trial: bool = False) -> Report:
         trainer = self.trainer
+        if trainer.is_global_zero and not trainer.fast_dev_run and self.record.folder is None:
+            check_writable(self._root() / "xai")
         loaders = lookups.loaders(trainer)
         data, shifts = lookups.data_and_shifts(trainer, loaders)
         for audit in audits:
@@ -204,16 +208,9 @@ class Session:
         if self._failure is None:
             return
         error, self._failure = self._failure, None
-        # With the checkpoints, since it may be the reports' folder that failed.
-        folder = lookups.log_folder(self.trainer) if self.trainer.is_global_zero else None
-        path = self.trainer.strategy.broadcast(folder) / f"rescue-step{self.trainer.global_step}.ckpt"
-        self.trainer.save_checkpoint(path, weights_only=False)
-        note = f"An audit failed. Training is saved: resume with `fit(..., ckpt_path={str(path)!r})`."
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            error.args = (f"{error.args[0]}\n{note}",)
-        else:
-            self._say([note])
-        raise error
+        # First with the checkpoints, since it may be the reports' folder that failed.
+        folders = [lookups.log_folder(self.trainer), self._root()] if self.trainer.is_global_zero else []
+        raise rescue.with_note(error, rescue.save(self.trainer, folders))
 
     def on_train_end(self) -> None:
         self.raise_failure()
@@ -228,4 +225,6 @@ class Session:
         # A monitor may have stopped at the key that a failed audit did not log.
         self.raise_failure()
         if not self._finished:
-            self.record.finish([])
+            # A page that cannot be written must not hide the error that ended the run.
+            with suppress(Exception):
+                self.record.finish([])

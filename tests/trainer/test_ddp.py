@@ -120,6 +120,13 @@ def run_ranks():
     Path(f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
 
 
+class ManyKeys(xai.Audit):
+    """More than a pipe holds."""
+
+    def observe(self, probe):
+        return {f"score_{number}": probe.logits[:, 0] for number in range(400)}
+
+
 def launch(folder, mode):
     environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
     environment["PYTHONPATH"] = str(Path(__file__).parents[2])
@@ -175,7 +182,8 @@ def test_spawned_ranks_leave_the_report_in_the_runs_folder(tmp_path):
     launch(tmp_path, "ddp_spawn")
     model = Lit()
     model.load_state_dict(torch.load(tmp_path / "weights.pt"))
-    same(xai.Report.load(tmp_path / "xai/val").scalars(), scalars(model, toys.loader(X, Y)), 1e-4)
+    expected = scalars(model, toys.loader(X, Y), [*cheap(), ManyKeys(name="many", shifts={})])
+    same(xai.Report.load(tmp_path / "xai/val").scalars(), expected, 1e-4)
 
 
 if __name__ in ("__main__", "__mp_main__"):
@@ -184,5 +192,7 @@ if __name__ == "__main__" and sys.argv[1] == "ddp":
     run_ranks()
 elif __name__ == "__main__":
     spawned = Lit()
-    trainer(*cheap(), devices=2, strategy="ddp_spawn").fit(spawned, toys.image_loader(), toys.loader(X, Y))
+    parent = trainer(*cheap(), ManyKeys(name="many", shifts={}), devices=2, strategy="ddp_spawn")
+    parent.fit(spawned, toys.image_loader(), toys.loader(X, Y))
+    assert sum(key.startswith("val_many/") for key in parent.callback_metrics) == 400
     torch.save(spawned.state_dict(), "weights.pt")

@@ -1,5 +1,6 @@
 """A failure is early where it can be, never swallowed, and never costs the training run."""
 
+import errno
 import gc
 import re
 import weakref
@@ -80,6 +81,37 @@ def test_a_page_that_cannot_be_written_costs_no_training(monkeypatch):
     with pytest.raises(OSError, match="disk full") as error:
         fit(xai.Calibration(shifts={}))
     assert torch.load(rescue_of(error))["global_step"] == 3
+
+
+def full_disk(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device", "somewhere")
+
+
+@pytest.mark.parametrize("where", ["report_dir", "default_root_dir"])
+def test_an_unwritable_folder_is_found_before_the_first_step(where, tmp_path):
+    (tmp_path / "file").touch()
+    model, folder = Lit(), {where: tmp_path / "file/below"}
+    audit = xai.Calibration(shifts={}, report_dir=folder.pop("report_dir", None))
+    with pytest.raises(OSError, match="report_dir="):
+        fit(audit, model=model, **folder)
+    assert model.global_step == 0
+
+
+def test_a_full_disk_names_the_rescue_checkpoint_in_whichever_folder_takes_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(xai.Report, "save", full_disk)
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="No space left on device: 'somewhere'") as error:
+        fit(xai.Calibration(shifts={}, report_dir="reports"), default_root_dir="file")
+    assert error.value.errno == errno.ENOSPC
+    assert torch.load(rescue_of(error))["global_step"] == 3
+
+
+def test_a_failed_rescue_or_page_does_not_hide_the_first_error(monkeypatch):
+    monkeypatch.setattr(L.Trainer, "save_checkpoint", full_disk)
+    monkeypatch.setattr(xai.Report, "to_html", full_disk)
+    model = Lit()
+    with pytest.raises(ZeroDivisionError, match=r"broken shift\n.*could not be saved.*No space"):
+        fit(*cheap(shifts=failing_from(model, 6)), model=model, max_epochs=2)
 
 
 def test_fifty_validations_one_of_which_raises_leave_nothing_behind():
