@@ -2,9 +2,10 @@
 
 import copy
 import pickle
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -38,6 +39,11 @@ def is_compiled(model: nn.Module) -> bool:
         or part._compiled_call_impl is not None
         for part in model.modules()
     )
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Runs whatever is compiled as it was written. Nothing is, unless the compiler has been imported."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:

@@ -11,6 +11,7 @@ from lightning_xai.core import checks
 from lightning_xai.core.modality import Channels, Modality
 from lightning_xai.core.pixels import Normalisation
 from lightning_xai.core.task import Task
+from lightning_xai.detect.parts import Parts
 from lightning_xai.modalities import MODALITIES
 from lightning_xai.tasks import TASKS
 
@@ -24,6 +25,7 @@ class Adapter:
     Args:
         forward: `lambda model, inputs: output`, or the name of the model's method or submodule to call.
         unpack: `lambda batch: (inputs, labels)`. Inputs are a tensor or a dict of them; labels may be None.
+            Or their keys in the batch: `(0, 2)`, `({"x": "scan", "age": "age"}, "grade")`.
         output: What the output is: `logits`, `probabilities` or `regression`.
         mean: The mean that images were normalised by, one number or one for each channel.
         std: Likewise their standard deviation.
@@ -35,10 +37,11 @@ class Adapter:
         feature_names: In the order of a table's columns.
         tokenizer: The Hugging Face tokenizer that made a text's ids.
         faster_view: Whether audits may fold BatchNorm and convert weights once, where that is faster.
+        follow_step: Whether, in a Trainer, audits must score what the validation or test step scores.
     """
 
     forward: str | Callable[..., Any] | None = None
-    unpack: Callable[..., Any] | None = None
+    unpack: Callable[..., Any] | Sequence[Any] | None = None
     output: Output | None = None
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
@@ -50,9 +53,14 @@ class Adapter:
     feature_names: Sequence[str] | None = None
     tokenizer: Any = None
     faster_view: bool = True
+    follow_step: bool = True
 
     def __post_init__(self) -> None:
         store = partial(object.__setattr__, self)
+        if not (self.forward is None or isinstance(self.forward, str) or callable(self.forward)):
+            raise TypeError(f"The adapter's `forward` must be a function or a name, not {self.forward!r}.")
+        if self.unpack is not None and not callable(self.unpack):
+            store("unpack", Parts.stated(self.unpack))
         for name, choices in (("output", Output), ("channels", Channels)):
             if (value := getattr(self, name)) is not None:
                 checks.one_of(name, value, get_args(choices))

@@ -1,9 +1,9 @@
 """Which parts of a batch are the inputs and the labels, and which input is explained."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import is_dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_xai.core.checks import UNPACK_LINE
 from lightning_xai.core.inputs import BARE, Inputs
+from lightning_xai.detect.parts import Parts, Place, children
 
 # The usual names, the likeliest first.
 INPUT_KEYS = "pixel_values input_ids image images img x input inputs features data".split()
@@ -19,8 +20,20 @@ LABEL_KEYS = (
 )
 
 
-def split(batch: Any, unpack: Callable[[Any], Any] | None) -> tuple[Inputs, Any]:
-    parts = (unpack or usual_parts)(batch)
+MOST_READINGS = 24
+# Stands for the labels of a batch that has several candidates. Not every split needs its labels.
+UNCLEAR = object()
+
+
+class Argument(NamedTuple):
+    """One that the model's `forward` takes a tensor for."""
+
+    name: str
+    required: bool
+
+
+def split(batch: Any, unpack: Any) -> tuple[Inputs, Any]:
+    parts = (unpack or readings(batch)[0])(batch)
     if not isinstance(parts, tuple | list) or len(parts) != 2:
         raise TypeError("The adapter's `unpack` must return `(inputs, labels)`, with None for no labels.")
     inputs, labels = parts
@@ -31,6 +44,12 @@ def split(batch: Any, unpack: Callable[[Any], Any] | None) -> tuple[Inputs, Any]
 
 
 def checked_labels(labels: Any, count: int) -> Tensor | None:
+    if labels is UNCLEAR:
+        raise ValueError(
+            "A shift's batches have another form than the clean ones, and it is unclear which part holds "
+            "their labels. Give both loaders one form, or read both with one function, such as "
+            "`adapter=Adapter(unpack=lambda batch: (batch[0], batch[-1]))`."
+        )
     if labels is not None and (not isinstance(labels, Tensor) or labels.shape[:1] != (count,)):
         found = getattr(labels, "shape", type(labels).__name__)
         raise TypeError(
@@ -55,47 +74,85 @@ def as_inputs(native: Any) -> Inputs:
     return inputs.copy() if inputs.values.is_inference() else inputs
 
 
-def usual_parts(batch: Any) -> tuple[Any, Any]:
-    """The `unpack` for batches of the usual forms."""
-    batch = vars(batch) if is_dataclass(batch) else batch
-    if isinstance(batch, Mapping):
-        return _of_mapping(batch)
-    return _of_sequence(list(batch)) if isinstance(batch, tuple | list) and batch else (batch, None)
+def readings(batch: Any, arguments: Sequence[Argument] = ()) -> list[Parts]:
+    """The ways in which a batch of a usual form may hold its inputs and labels, the likeliest first."""
+    if (parts := children(batch)) is None:
+        return [Parts(((BARE, ()),), None)]
+    if not isinstance(batch, tuple | list):
+        return [_of_mapping(parts)]
+    found = list(dict.fromkeys(_of_sequence(batch, arguments)))[:MOST_READINGS]
+    # A named tuple may say which part is the label.
+    label = _find_key(names := getattr(batch, "_fields", ()), LABEL_KEYS)
+    return [one for one in found if label and one.labels == (names.index(label),)] or found
 
 
-def _find_key(batch: Mapping[str, Any], usual: Sequence[str]) -> str | None:
+def _find_key(batch: Iterable[Any], usual: Sequence[str]) -> str | None:
     """The batch's key for the first of the usual names that it has, in any case of letters."""
     by_lower = {str(name).lower(): name for name in batch}
     return next((by_lower[name] for name in usual if name in by_lower), None)
 
 
-def _of_mapping(batch: Mapping[str, Any]) -> tuple[Any, Any]:
+def _tensors(parts: Mapping[Any, Any], *within: Any) -> dict[Place, Tensor]:
+    return {(*within, key): part for key, part in parts.items() if isinstance(part, Tensor) and part.ndim}
+
+
+def _by_key(places: Iterable[Place]) -> tuple[tuple[str, Place], ...]:
+    return tuple((place[-1], place) for place in places)
+
+
+def _of_mapping(batch: Mapping[str, Any]) -> Parts:
     label = _find_key(batch, LABEL_KEYS)
     rest = {name: value for name, value in batch.items() if name != label}
-    tensors = {name: value for name, value in rest.items() if isinstance(value, Tensor) and value.ndim}
-    if not tensors:
-        tensors = next((dict(value) for value in rest.values() if isinstance(value, Mapping)), {})
-    elif _find_key(tensors, INPUT_KEYS) is None:
+    if not (tensors := _tensors(rest)):
+        tensors = next((_tensors(v, key) for key, v in rest.items() if isinstance(v, Mapping)), {})
+    elif _find_key([key for (key,) in tensors], INPUT_KEYS) is None:
         # The largest comes first, and so is the one that is explained.
         tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].numel()))
-    return tensors, None if label is None else batch[label]
+    return Parts(_by_key(tensors), None if label is None else (label,))
 
 
-def _of_sequence(parts: list[Any]) -> tuple[Any, Any]:
+def _of_sequence(batch: Sequence[Any], arguments: Sequence[Argument]) -> list[Parts]:
     # An index, a weight or a path may come before the inputs.
-    at = next((i for i, part in enumerate(parts) if not _is_identifier(part)), 0)
-    at = 0 if len(parts) == 2 and isinstance(parts[0], Tensor) and parts[0].is_floating_point() else at
-    inputs, after = parts[at], parts[at + 1 :]
-    if after and _is_attention_mask(after[0], inputs):
-        inputs, after = {"input_ids": inputs, "attention_mask": after[0]}, after[1:]
-        if len(after) > 1 and _is_attention_mask(after[0], parts[at]):
-            inputs["token_type_ids"] = after.pop(0)
-    for part in after + parts[:at]:
-        if isinstance(part, Mapping) and (key := _find_key(part, LABEL_KEYS)):
-            return inputs, part[key]
-        if isinstance(part, Tensor) and part[:1].squeeze().ndim <= 1:
-            return inputs, part
-    return inputs, after[0] if after else None
+    at = next((i for i, part in enumerate(batch) if not _is_identifier(part)), 0)
+    at = 0 if len(batch) == 2 and isinstance(batch[0], Tensor) and batch[0].is_floating_point() else at
+    first, after = batch[at], list(range(at + 1, len(batch)))
+    inputs = _by_key(_tensors(first, at)) if isinstance(first, Mapping) else ((BARE, (at,)),)
+    if isinstance(first, tuple | list) and 1 < len(first) <= len(arguments):
+        inputs = tuple((arguments[i].name, (at, i)) for i in range(len(first)))
+    if after and _is_attention_mask(batch[after[0]], first):
+        inputs = (("input_ids", (at,)), ("attention_mask", (after.pop(0),)))
+        if len(after) > 1 and _is_attention_mask(batch[after[0]], first):
+            inputs += (("token_type_ids", (after.pop(0),)),)
+    rest = after + list(range(at))
+    labels = [place for i in rest if (place := _label_in(batch[i], i))] or [(i,) for i in after[:1]]
+    tensors = [i for i in rest if isinstance(first, Tensor) and isinstance(batch[i], Tensor)]
+    further = arguments[len(inputs) :] if isinstance(first, Tensor) else ()
+    needed = sum(argument.required for argument in further)
+
+    def with_inputs(more: Sequence[int], label: Place | None) -> Parts:
+        if inputs[0][0] != BARE or not more:
+            return Parts((*inputs, *((further[n].name, (i,)) for n, i in enumerate(more))), label)
+        names = {i: arguments[n].name for n, i in enumerate(sorted([at, *more]))}
+        return Parts(tuple((names[i], (i,)) for i in (at, *more)), label)
+
+    found = []
+    for label in labels:
+        spare = [i for i in tensors if i != label[0]]
+        found += [with_inputs(more, label) for more in combinations(spare, needed)]
+        # An optional argument may be meant for what stands between the inputs and the labels.
+        between = [i for i in spare if at < i < label[0]][: len(further)]
+        found += [with_inputs(between[:count], label) for count in range(needed + 1, len(between) + 1)]
+    found.sort(key=lambda parts: any(place[0] > (parts.labels or (0,))[0] > at for _, place in parts.inputs))
+    unlabelled = [with_inputs(more, None) for more in combinations(tensors, needed)]
+    return found or unlabelled or [Parts(inputs, labels[0] if labels else None)]
+
+
+def _label_in(part: Any, index: int) -> Place | None:
+    if isinstance(part, Mapping):
+        return (index, key) if (key := _find_key(part, LABEL_KEYS)) else None
+    if isinstance(part, Tensor | np.ndarray):
+        return (index,) if part.ndim and sum(size > 1 for size in part.shape[1:]) <= 1 else None
+    return (index,) if isinstance(part, list | tuple) and part and isinstance(part[0], Real) else None
 
 
 def _is_identifier(part: Any) -> bool:

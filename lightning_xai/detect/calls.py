@@ -9,11 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_xai.core.checks import FORWARD_LINE
+from lightning_xai.core.checks import FORWARD_LINE, UNPACK_LINE
 from lightning_xai.core.inputs import BARE, Inputs
+from lightning_xai.core.model.isolation import is_out_of_memory
 from lightning_xai.core.private import uncompiled
-from lightning_xai.detect.batches import LABEL_KEYS
+from lightning_xai.core.subject import Subject
+from lightning_xai.detect.batches import LABEL_KEYS, Argument
+from lightning_xai.detect.doubt import Uncallable
 
+CALL_LINE = "`adapter=Adapter(forward=lambda model, x: model(x.reshape(...)))`"
 TOKEN_KEYS = ("attention_mask", "token_type_ids")
 
 
@@ -48,22 +52,64 @@ class Call:
         return self.resolved(model)(*[model] * self.takes_model, *placed, **named)
 
 
-def ways_to_call(
+def find_call(subject: Subject, forward: str | Callable[..., Any] | None) -> Any:
+    """Sets the subject's `forward` to the first way that works, and gives its output."""
+    errors = []
+    for call in _ways_to_call(subject.model, forward, subject.sample):
+        subject.forward = call
+        try:
+            return subject.run(subject.sample, subject.precision.exact)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            errors.append(error)
+    shape = tuple(subject.modality.restore(subject.sample.values).shape)
+    raise Uncallable(
+        f"Calling the model on inputs of shape {shape} failed: {errors[0]}\nIf your steps reshape or unpack "
+        f"the batch first, say so with {CALL_LINE} or {UNPACK_LINE}."
+    ) from errors[0]
+
+
+def arguments_of(model: nn.Module, forward: str | Callable[..., Any] | None) -> list[Argument]:
+    """Those that a batch's tensors could fill, in order."""
+    found: list[Argument] = []
+    for name, one in _plain_call(model, forward)[1].items():
+        by_place = one.kind is one.POSITIONAL_OR_KEYWORD
+        if (
+            not by_place
+            or (found and name in LABEL_KEYS)
+            or not (one.default is one.empty or one.default is None)
+        ):
+            break
+        found.append(Argument(name, one.default is one.empty))
+    return found
+
+
+def _plain_call(
+    model: nn.Module, forward: str | Callable[..., Any] | None
+) -> tuple[Call, Mapping[str, inspect.Parameter]]:
+    """The call that passes the inputs whole, and the parameters that are left for them."""
+    plain = Call(forward)
+    parameters = _parameters(plain.resolved(model))
+    if callable(forward) and not isinstance(forward, nn.Module):
+        required = sum(p.default is p.empty for p in parameters.values())
+        takes_model = required == 2 and getattr(forward, "__self__", None) is not model
+        plain = Call(forward, takes_model=takes_model or list(parameters)[:1] == ["model"])
+    return plain, dict(list(parameters.items())[plain.takes_model :])
+
+
+def _ways_to_call(
     model: nn.Module, forward: str | Callable[..., Any] | None, sample: Inputs
 ) -> Iterator[Call]:
     """The plausible calls, the likeliest first."""
     if forward is None:
         _need_forward(model)
-    plain = Call(forward)
-    parameters = _parameters(plain.resolved(model))
-    if callable(forward) and not isinstance(forward, nn.Module):
-        plain = Call(forward, takes_model=sum(p.default is p.empty for p in parameters.values()) == 2)
-        parameters = dict(list(parameters.items())[plain.takes_model :])
+    plain, parameters = _plain_call(model, forward)
     if sample.key == BARE or callable(forward):
         yield plain
     if sample.key != BARE:
         yield from _ways_with_mapping(plain, parameters, sample)
-    if sample.values.ndim > 2 and forward is None:
+    if sample.values.ndim > 2 and not callable(forward):
         yield replace(plain, by_place=None if sample.key == BARE else (sample.key,), flat=True)
 
 
@@ -80,7 +126,7 @@ def _ways_with_mapping(
         yield replace(whole, by_place=(), by_name=(key, *extra))
     unnamed_mask = "attention_mask" in others and "attention_mask" not in named
     if unnamed_mask and len(parameters) > 1:
-        yield replace(whole, by_place=(key, "attention_mask"))
+        yield replace(whole, by_place=(key, "attention_mask"), by_name=named)
     alone = replace(whole, by_place=(key,), by_name=named)
     # Given its ids alone, a model that takes either would attend to the padding.
     yield from (whole, alone) if unnamed_mask else (alone, whole)
@@ -95,8 +141,12 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 def _need_forward(model: nn.Module) -> None:
     owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
     if (owner is nn.Module or owner.__name__ == "LightningModule") and "forward" not in vars(model):
-        child = next((name for name, part in model.named_children() if list(part.parameters())), "net")
-        raise TypeError(
-            f"{type(model).__name__} has no `forward`. Say how to call it by adding "
-            f"{FORWARD_LINE.replace('.net(', f'.{child}(')}."
+        parts = [name for name, part in model.named_children() if list(part.parameters())] or ["net"]
+        # Naming one of several would pass a backbone's features off as scores.
+        line = FORWARD_LINE.replace(
+            "model.net(inputs)", f"model.{parts[0]}(inputs)" if len(parts) == 1 else "..."
+        )
+        among = f", with the call that your steps make of {', '.join(parts)}" * (len(parts) > 1)
+        raise Uncallable(
+            f"{type(model).__name__} has no `forward`. Say how to call it by adding {line}{among}."
         )

@@ -10,19 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_xai.core.checks import FORWARD_LINE, UNPACK_LINE
 from lightning_xai.core.inputs import Inputs, widen
 from lightning_xai.core.modality import Channels, Modality, arranged
 from lightning_xai.core.model.frozen import OpenCuts
 from lightning_xai.core.model.isolation import is_out_of_memory
 from lightning_xai.core.subject import Subject
 from lightning_xai.core.task import Task
-from lightning_xai.detect import lookups, outputs
+from lightning_xai.detect import batches, labels, lookups, outputs
 from lightning_xai.detect.adapter import Adapter
-from lightning_xai.detect.batches import usual_parts
-from lightning_xai.detect.calls import ways_to_call
+from lightning_xai.detect.calls import find_call
+from lightning_xai.detect.choice import Trial, choose
+from lightning_xai.detect.flow import Flow, Node, followed
+from lightning_xai.detect.parts import Parts
+from lightning_xai.detect.reader import Reader
 from lightning_xai.modalities import MODALITIES, Image, Table, Text
-from lightning_xai.tasks import TASKS
+from lightning_xai.tasks import TASKS, Classification
 
 
 @dataclass
@@ -57,26 +59,42 @@ def detect(
     model: nn.Module, stated: Adapter, evidence: Evidence, precision: Any, chunk_size: int | None
 ) -> Detected:
     """Guess whatever the `stated` adapter leaves out. Call it inside `isolated`."""
+    reader = stated.unpack if isinstance(stated.unpack, Reader) else None
+    if reader and not reader.settled:
+        reader.settle(_find_reading(model, stated, reader, evidence, precision, chunk_size))
+    unpack = reader.choices[0] if reader else stated.unpack
     modality = modality_of(model, stated, evidence)
     subject = Subject(model, modality, precision, chunk_size, stated.faster_view)
-    head, seen, notes = _find_head(subject, stated, evidence.labels)
+    heads, notes = _find_heads(subject, stated), []
+    head = next(iter(heads))
+    if len(heads) > 1:
+        head = outputs.likeliest_head(
+            stated, _run(subject, stated, heads, [modality.sample]), evidence.labels
+        )
+    seen = heads[head]
     task = outputs.task_of(stated, seen.shape[1], evidence.labels, evidence.if_one_output)
     subject.head, subject.task = partial(outputs.pick, head), task(seen.shape[1:])
     more, classes = partial(subject.outputs, modality.sample, exact=True), subject.task.classes
-    output = stated.output or outputs.output_of(task, seen, more, evidence.training)
+    output = stated.output or outputs.output_of(task, seen, more, partial(_tail, subject), evidence.training)
     names = _counted("class_names", stated.class_names, classes)
     names = names or lookups.class_names(classes, model, evidence.loader, evidence.datamodule)
     subject.task = task(seen.shape[1:], output, names)
 
     if evidence.loader is not None and evidence.inputs.values.dtype == torch.uint8 and stated.forward is None:
         _check_bytes_as_floats(subject, seen)
-    unused = [name for name, tensor in list(evidence.inputs.tensors.items())[1:] if tensor.ndim == 1]
-    if unused and evidence.labels is None and stated.unpack is None:
-        notes.append(f"No labels were found in the batch. If they are among {unused}, add {UNPACK_LINE}.")
+    if evidence.labels is not None and task is Classification and seen.shape[1] > 1:
+        if reader and not isinstance(unpack, Parts):
+            labels.check_not_a_column(batch := reader.seen[0], batches.split(batch, unpack)[1], seen.shape[1])
+        if stated.task is None and seen.shape[1] > 2:
+            labels.check_not_one_output(more, evidence.labels, 0.5 * (output == "probabilities"))
+    if evidence.labels is None and reader and reader.stated is None and isinstance(unpack, Parts):
+        notes += _unused_labels(unpack, evidence.inputs)
+    if reader:
+        reader.seen.clear()
     filled = replace(
         stated,
         forward=subject.forward,
-        unpack=stated.unpack or usual_parts,
+        unpack=unpack,
         output=output,
         task=task.name if task in TASKS.values() else task,
         modality=modality.name if type(modality) in MODALITIES.values() else type(modality),
@@ -90,19 +108,81 @@ def detect(
     return Detected(filled, subject, notes)
 
 
-def _find_head(subject: Subject, stated: Adapter, labels: Tensor | None) -> tuple[Any, Tensor, list[str]]:
-    """The key of the audited output, that output on the subject's sample, and any doubt about the choice."""
-    axes, count = (outputs.stated_task(stated) or Task).axes, len(subject.sample)
+def subject_on(
+    model: nn.Module, stated: Adapter, inputs: Inputs, precision: Any, chunk_size: int | None = None
+) -> Subject:
+    """For trying one reading of a batch."""
+    modality = modality_of(model, replace(stated, feature_names=None), Evidence(inputs))
+    return Subject(model, modality, precision, chunk_size, False)
+
+
+def _find_reading(
+    model: nn.Module,
+    stated: Adapter,
+    reader: Reader,
+    evidence: Evidence,
+    precision: Any,
+    chunk_size: int | None,
+) -> Any:
+    trials, device = [], evidence.inputs.values.device
+    for parts in reader.choices if len(reader.choices) > 1 else ():
+        try:
+            read = [batches.split(batch, parts) for batch in reader.seen]
+            inputs = [one.to(device) for one, _ in read]
+            subject = subject_on(model, stated, inputs[0], precision, chunk_size)
+            heads = _run(subject, stated, _find_heads(subject, stated), map(subject.modality.prepare, inputs))
+            found = torch.cat([own.to(device) for _, own in read])
+            batches.checked_labels(found, sum(map(len, inputs)))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            continue
+        trials.append(Trial(parts, found, heads, outputs.fits_of(stated, heads, found)))
+    return choose(trials) if trials else reader.choices[0]
+
+
+def _find_heads(subject: Subject, stated: Adapter) -> dict[Any, Tensor]:
+    """The outputs that may be the prediction, on the subject's sample."""
+    axes, count = outputs.axes_of(stated), len(subject.sample)
     with torch.enable_grad():
-        found = outputs.candidates(_find_call(subject, stated), count, axes, stated.head)
-        if len(found) > 1 and subject.sample.values.is_floating_point():
+        found = outputs.candidates(find_call(subject, stated.forward), count, axes, stated.head)
+        if len(outputs.by_name(list(found))) > 1 and subject.sample.values.is_floating_point():
             # Which output feeds which shows in the graph, and a frozen model builds none by itself.
             traced = subject.sample.with_values(subject.sample.values.detach().requires_grad_())
             with suppress(RuntimeError):
                 whole = subject.run(traced, subject.precision.exact, OpenCuts(subject.model))
                 found = outputs.candidates(whole, count, axes)
-        head, notes = outputs.likeliest_head(found, count, outputs.likely_widths(labels))
-        return head, widen(found[head].reshape(count, -1) if axes == 1 else found[head]), notes
+        return {key: _rows(found[key], count, axes) for key in outputs.heads_among(found, count)}
+
+
+def _rows(output: Tensor, count: int, axes: int) -> Tensor:
+    return widen(output.reshape(count, -1) if axes == 1 else output)
+
+
+@torch.no_grad()
+def _run(subject: Subject, stated: Adapter, keys: Iterable[Any], data: Iterable[Inputs]) -> dict[Any, Tensor]:
+    """Several heads' outputs on all these inputs."""
+    found: dict[Any, list[Tensor]] = {key: [] for key in keys}
+    for chunk in (inputs[rows] for inputs in data for rows in subject.chunks(len(inputs))):
+        whole = subject.run(chunk, subject.precision.exact)
+        for key, parts in found.items():
+            parts.append(_rows(outputs.pick(key, whole), len(chunk), outputs.axes_of(stated)))
+    return {key: torch.cat(parts) for key, parts in found.items()}
+
+
+def _tail(subject: Subject) -> frozenset[str]:
+    flow = Flow(device=subject.device)
+    output = subject.head(followed(subject, subject.sample, subject.precision.exact, flow))
+    return flow.nodes.get(output, Node()).tail
+
+
+def _unused_labels(parts: Parts, inputs: Inputs) -> list[str]:
+    lines = [
+        f"`adapter=Adapter(unpack={Parts(tuple(one for one in parts.inputs if one[0] != name), place)!r})`"
+        for name, place in parts.inputs
+        if name != inputs.key and name in inputs.tensors and inputs.tensors[name].ndim == 1
+    ]
+    return [f"No labels were found in the batch. If it has some, add {' or '.join(lines)}."] if lines else []
 
 
 def modality_of(model: nn.Module, stated: Adapter, evidence: Evidence) -> Modality:
@@ -148,24 +228,6 @@ def _counted(field: str, names: Sequence[str] | None, count: int) -> Sequence[st
     if names is not None and len(names) != count:
         raise ValueError(f"The adapter has {len(names)} `{field}`, and the model needs {count}.")
     return names
-
-
-def _find_call(subject: Subject, stated: Adapter) -> Any:
-    """Sets the subject's `forward` to the first way that works, and gives its output."""
-    errors = []
-    for call in ways_to_call(subject.model, stated.forward, subject.sample):
-        subject.forward = call
-        try:
-            return subject.run(subject.sample, subject.precision.exact)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            errors.append(error)
-    shape = tuple(subject.modality.restore(subject.sample.values).shape)
-    raise RuntimeError(
-        f"Calling the model on inputs of shape {shape} failed: {errors[0]}\nIf your steps reshape or unpack "
-        f"the batch first, say so with {FORWARD_LINE} or {UNPACK_LINE}."
-    ) from errors[0]
 
 
 def _check_bytes_as_floats(subject: Subject, as_floats: Tensor) -> None:

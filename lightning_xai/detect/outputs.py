@@ -1,5 +1,6 @@
 """Which of the model's outputs is audited, and what it and the labels mean."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -8,13 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_xai.core.checks import FORWARD_LINE
 from lightning_xai.core.task import Task
 from lightning_xai.detect.adapter import Adapter, Output
+from lightning_xai.detect.doubt import Doubt, Uncallable
+from lightning_xai.detect.flow import MODULE
+from lightning_xai.detect.labels import Fit, clear_winner, fit_of
 from lightning_xai.tasks import TASKS, Classification, Regression
 from lightning_xai.tasks.classification import SOFT_LABEL_SLACK, are_distributions
 
 OUTPUT_KEYS = "logits logit out output outputs preds pred prediction y_hat probs scores".split()
+
+
+AUXILIARY = re.compile(r"aux|side|deep_?sup|(^|_)(log_?)?(var|variance|std|sigma)($|_)")
+MAIN = re.compile(r"main|final|primary")
 
 
 def _fields(output: Any) -> Mapping[Any, Any]:
@@ -23,7 +30,7 @@ def _fields(output: Any) -> Mapping[Any, Any]:
     if hasattr(output, "logits"):
         return {"logits": output.logits}
     if isinstance(output, tuple | list):
-        return dict(enumerate(output))
+        return dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
     return vars(output) if is_dataclass(output) else {None: output}
 
 
@@ -47,31 +54,66 @@ def candidates(output: Any, count: int, axes: int = 1, head: Any = None) -> dict
     rows = rows or {k: v for k, v in floats.items() if count == 1 and v.ndim <= 1}
     if not rows:
         shapes = [tuple(value.shape) for value in fields.values() if isinstance(value, Tensor)]
-        raise TypeError(
+        raise Uncallable(
             f"The model must give one row of scores for each sample, but for {count} it gave "
-            f"{shapes or type(output).__name__}. Pick them out with {FORWARD_LINE}."
+            f"{shapes or type(output).__name__}. Pick them out of its output, as in "
+            "`adapter=Adapter(forward=lambda model, x: model(x)[:, -1])` for a sequence's last step."
         )
-    # A usual name settles it.
-    return next(({key: rows[key]} for key in OUTPUT_KEYS if key in rows), rows)
+    return rows
 
 
-def likeliest_head(rows: Mapping[Any, Tensor], count: int, widths: Collection[int]) -> tuple[Any, list[str]]:
-    """The key of the prediction among the `candidates`, and a note if another would fit too."""
-    width = {key: value.numel() // count for key, value in rows.items()}
+def by_name(keys: list[Any]) -> list[Any]:
+    """The outputs that their names leave in the running."""
+    keys = next(([key] for key in OUTPUT_KEYS if key in keys), keys)
+    keys = [key for key in keys if not AUXILIARY.search(str(key).lower())] or keys
+    return [key for key in keys if MAIN.search(str(key).lower())] or keys
+
+
+def heads_among(rows: Mapping[Any, Tensor], count: int) -> list[Any]:
+    """The `candidates` that may be the prediction, by their names and by which is computed from which."""
+    keys = by_name(list(rows))
     # A confidence is also computed from the logits, but has one column and is no layer's output.
-    heads = [key for key in rows if width[key] > 1 or ends_in_affine_layer(rows[key], "Sigmoid")]
-    heads = heads or list(rows)
+    heads = [key for key in keys if rows[key].numel() > count or ends_in_affine_layer(rows[key], "Sigmoid")]
+    heads = heads or keys
     keys = [key for key in heads if not any(_feeds(rows[key], rows[head]) for head in heads)]
-    keys = [key for key in keys if width[key] in widths] or keys
-    note = (
-        f"Of several outputs, `output[{keys[0]!r}]` is audited. For another, add `adapter=Adapter(head=...)`."
-    )
-    return keys[0], [note] if len({width[key] for key in keys} - {1}) > 1 else []
+    return [key for at, key in enumerate(keys) if not any(_same(rows[key], rows[one]) for one in keys[:at])]
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    """Whether one only restates the other, as probabilities do logits."""
+    links = (Tensor.clone, Tensor.sigmoid, Tensor.exp, lambda z: z.softmax(-1), lambda z: z.log_softmax(-1))
+    pairs = ((a, b), (b, a)) if a.shape == b.shape and a.dtype == b.dtype else ()
+    return any(torch.allclose(link(x), y, 1e-4, 1e-6) for x, y in pairs for link in links)
+
+
+def fits_of(stated: Adapter, heads: Mapping[Any, Tensor], labels: Tensor) -> dict[Any, Fit]:
+    """Of the heads that these can be the labels of."""
+    fits = {}
+    for key, seen in heads.items():
+        with suppress(ValueError):
+            task = task_of(stated, seen.shape[1], labels, None)
+            bounded = bool(((seen >= 0) & (seen <= 1)).all())
+            fits[key] = fit_of(task(seen.shape[1:], "probabilities" if bounded else "logits"), seen, labels)
+    return fits
+
+
+def likeliest_head(stated: Adapter, heads: Mapping[Any, Tensor], labels: Tensor | None) -> Any:
+    """The one whose predictions match the labels, or else the only one of a width that suits them."""
+    fits, widths = {} if labels is None else fits_of(stated, heads, labels), likely_widths(labels)
+    keys = clear_winner(fits) or list(fits or heads)
+    keys = [key for key in keys if heads[key].shape[1] in widths] or keys
+    # Beside class scores, a lone number is a value, a weight or the like.
+    keys = [key for key in keys if heads[key].shape[1] > 1 or widths] or keys
+    if len(keys) > 1:
+        lines = " or ".join(f"`adapter=Adapter(head={key!r})`" for key in keys)
+        raise Doubt(f"The model has several outputs, and nothing shows which is to be audited. Add {lines}.")
+    return keys[0]
 
 
 def _feeds(features: Tensor, head: Tensor) -> bool:
     """Whether `head` is computed from `features`, as in a returned `(embedding, logits)`."""
-    if features.shape == head.shape or not (features.requires_grad and head.requires_grad):
+    restated = features.shape == head.shape and not ends_in_affine_layer(head)
+    if features is head or restated or not (features.requires_grad and head.requires_grad):
         return False
     with torch.enable_grad():
         return torch.autograd.grad(head.sum(), features, retain_graph=True, allow_unused=True)[0] is not None
@@ -91,6 +133,10 @@ def stated_task(stated: Adapter) -> type[Task] | None:
     implied = "regression" if stated.output == "regression" else "classification"
     task = stated.task or (implied if stated.output else None)
     return TASKS[task] if isinstance(task, str) else task
+
+
+def axes_of(stated: Adapter) -> int:
+    return (stated_task(stated) or Task).axes
 
 
 def task_of(
@@ -116,13 +162,31 @@ def task_of(
     )
 
 
-def output_of(task: type[Task], outputs: Tensor, more: Callable[[], Tensor], training: bool) -> Output:
-    """What the outputs are. `more` gives those of further samples, in case these leave a doubt."""
+def output_of(
+    task: type[Task],
+    outputs: Tensor,
+    more: Callable[[], Tensor],
+    tail: Callable[[], Collection[str]],
+    training: bool,
+) -> Output:
+    """What the outputs are.
+
+    Args:
+        more: Gives those of further samples, in case these leave a doubt.
+        tail: Gives the model's operations after its last weights.
+    """
     if issubclass(task, Regression):
         return "regression"
-    if issubclass(task, Classification) and outputs.shape[1] > 1:
-        return "probabilities" if are_distributions(outputs.detach(), 1e-3) else "logits"
+    wide = issubclass(task, Classification) and outputs.shape[1] > 1
+    if wide and are_distributions(outputs.detach(), 1e-3):
+        return "probabilities"
     if any(bool(((seen := get()) < 0).any() or (seen > 1).any()) for get in (outputs.detach, more)):
+        return "logits"
+    if wide and {"sigmoid", "hardsigmoid", "expit", "softmax"} & set(last := tail()):
+        return "probabilities"
+    if wide and (
+        ends_in_affine_layer(outputs) or not {MODULE, "clamp", "clip", "hardtanh", "reciprocal"} & set(last)
+    ):
         return "logits"
     # An untrained model's logits often all lie in [0, 1].
     if training and ends_in_affine_layer(outputs):

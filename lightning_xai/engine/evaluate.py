@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
 from functools import cache
 from importlib import metadata
@@ -15,6 +16,9 @@ from lightning_xai.core.model.isolation import isolated
 from lightning_xai.core.private import uncompiled
 from lightning_xai.core.shift import Shift
 from lightning_xai.detect.adapter import Adapter
+from lightning_xai.detect.doubt import Doubt
+from lightning_xai.detect.line import line_of
+from lightning_xai.detect.reader import Reader, Reread
 from lightning_xai.engine.audit import BaseAudit
 from lightning_xai.engine.passes import Pass
 from lightning_xai.engine.runtime import Runtime
@@ -53,14 +57,15 @@ def audit_all(
 
     def work() -> None:
         runtime.ranks.share_buffers(model)
-        for (_, stated, seed, precision), group in groups.items():
+        for (_, given, seed, precision), group in groups.items():
             most = runtime.most_samples or sys.maxsize
             counts = [min(audit.max_samples or audit.default_samples, most) for audit in group]
             loader = data if group[0].data is None else group[0].data
+            stated = runtime.settle(given, group[0].data)
             common = Settings(data=loader, adapter=stated, seed=seed, precision=precision)
             smallest = min((audit.chunk_size for audit in group if audit.chunk_size), default=None)
             common.adopt(chunk_size=smallest, max_samples=max(counts))
-            one = Pass(source := ProbeSource(model, common, runtime))
+            one = Pass(source := _open(model, common, stated, runtime))
             for audit, count in zip(group, counts, strict=True):
                 one.admit(audit, shifts if audit.shifts is None else audit.shifts, count)
             one.open()
@@ -70,7 +75,10 @@ def audit_all(
                 sections, samples = one.complete()
                 report.sections += sections
                 frames.extend(samples)
-                report.about = report.about or _about(source)
+                line = line_of(model, source.adapter, stated)
+                report.about = report.about or _about(source) | {"adapter": line}
+                if line != report.about["adapter"]:
+                    report.about.setdefault("adapters", {}).update({audit.name: line for audit in group})
             report.notes += [note for note in source.notes if note not in report.notes]
             source.release()
 
@@ -82,6 +90,21 @@ def audit_all(
     if frames:
         report.samples = pd.concat(frames, ignore_index=True)
     return report
+
+
+def _open(model: nn.Module, common: Settings, stated: Adapter, runtime: Runtime) -> ProbeSource:
+    """Reads the first samples in the likeliest way, and again if the model shows that way to be wrong."""
+    reader = Reader(model, stated, lambda choice: runtime.ranks.gather(choice)[0])
+    common = replace(common, adapter=replace(stated, unpack=reader))
+    try:
+        return ProbeSource(model, common, runtime)
+    except Reread:
+        if isinstance(common.data, Iterator):
+            raise Doubt(
+                "The batches have to be read in another way than the usual one, and an iterator cannot be "
+                f"read again. Add `adapter=Adapter(unpack={reader.choices[0]!r})`."
+            ) from None
+    return ProbeSource(model, common, runtime)
 
 
 @cache

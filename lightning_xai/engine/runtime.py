@@ -9,6 +9,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_xai.core.private import stand_in_trainer
+from lightning_xai.detect.adapter import Adapter
 from lightning_xai.engine.progress import Bar, hidden
 from lightning_xai.engine.ranks import Ranks
 
@@ -22,6 +23,7 @@ class Runtime:
         training: Whether the weights are still changing.
         rehearsal: Whether only to try every setting on a few samples. The report then holds only notes.
         most_samples: A cap on every audit, for a quick trial run.
+        settle: Adds to an adapter what the validation step has shown. It is also given the audit's own data.
         most_batches: How far validation reads a stream, which may never end.
     """
 
@@ -36,6 +38,7 @@ class Runtime:
     most_samples: int | None = None
     most_batches: int | None = None
     train_loader: Callable[[], Any] | None = None
+    settle: Callable[[Adapter, Any], Adapter] = lambda stated, data: stated
     about: dict[str, Any] = field(default_factory=dict)
 
 

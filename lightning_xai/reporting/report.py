@@ -23,7 +23,8 @@ class Report:
         sections: One for each audit.
         samples: Per-sample scores in long form, with the columns `SAMPLE_COLUMNS`.
         about: The run: `model`, `parameters`, `hyperparameters`, `task`, `input`, `classes`, `device`,
-            `versions`, `created`, `seconds`; in a Trainer also `stage`, `epoch`, `step`, `train_seed`.
+            `versions`, `created`, `seconds`, `adapter`; `adapters` for audits that read the model in another
+            way; in a Trainer also `stage`, `epoch`, `step`, `train_seed`.
         notes: What was left out, and why.
         history: Headline stats of each pass of a fit: `epoch`, `step`, `audit`, `split`, `explainer`,
             `stat`, `value`, `low`, `high`.

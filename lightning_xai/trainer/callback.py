@@ -11,6 +11,8 @@ from lightning_xai.engine.audit import BaseAudit
 from lightning_xai.trainer.session import Session
 
 HOOKS = ["setup", "teardown", *(name for name in vars(Session) if name.startswith("on_"))]
+# The sanity check is not audited, but its step is watched.
+IN_SANITY_CHECK = ("on_validation_batch_start", "on_validation_batch_end", "on_exception")
 
 
 # Each package's Trainer accepts only its own base class.
@@ -37,7 +39,7 @@ class Audit(BaseAudit, lightning.Callback, pytorch_lightning.Callback):  # type:
             audits = [callback for callback in trainer.callbacks if isinstance(callback, Audit)]
             leads = hook == "setup" and self is audits[0] and trainer.state.fn != "predict"
             self._session = Session(audits, trainer) if leads else None
-        elif self._session and not (trainer.sanity_checking and hook != "on_exception"):
+        elif self._session and (hook in IN_SANITY_CHECK or not trainer.sanity_checking):
             getattr(self._session, hook)(*args, **kwargs)
 
 

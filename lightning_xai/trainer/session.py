@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from lightning_xai.core.private import is_compiled, logging_step, return_by_file
+from lightning_xai.core.private import logging_step, return_by_file
 from lightning_xai.core.seeding import keeping_random_state
-from lightning_xai.detect.step import StepWatcher
 from lightning_xai.engine.audit import BaseAudit
 from lightning_xai.engine.evaluate import audit_all, check_audits
 from lightning_xai.engine.ranks import OtherRankFailed, Ranks
@@ -19,6 +18,7 @@ from lightning_xai.reporting.folders import check_writable
 from lightning_xai.reporting.report import Report
 from lightning_xai.trainer import lookups, monitors, rescue
 from lightning_xai.trainer.record import Record
+from lightning_xai.trainer.watch import Watch
 
 # The samples of `fast_dev_run`, and of the trial pass that finds a misspelt monitor.
 TRIAL_SAMPLES = 8
@@ -35,9 +35,8 @@ class Session:
         self.fitting = trainer.state.fn == "fit"
         self.stage = "test" if trainer.state.fn == "test" else "val"
         self.record = Record(self.stage)
-        self._rehearsed = self._watched_step = self._finished = False
-        self._watcher: StepWatcher | None = None
-        self._step_notes: list[str] = []
+        self._rehearsed = self._begun = self._finished = False
+        self._watch = Watch(trainer, self.ranks)
         self._loaded: dict[str, int] = {}
         # What this validation will log; None until it is measured.
         self._values: dict[str, float] | None = None
@@ -67,7 +66,11 @@ class Session:
             return
         for audit in self.audits:
             monitors.check_aligned(trainer, audit)
-        self._say(self._together(lambda: self._run(self.audits, rehearsal=True)).notes)
+        try:
+            self._say(self._together(lambda: self._run(self.audits, rehearsal=True)).notes)
+        except ValueError as error:
+            if not self._watch.may_settle(error):
+                raise
         if watched := [audit for audit in self.audits if monitors.watched(trainer, audit)]:
             try:
                 trial = self._together(lambda: self._run(watched, trial=True))
@@ -81,22 +84,18 @@ class Session:
         parameters = self.trainer.lightning_module.parameters()
         return self.trainer.global_step == 0 and any(map(nn.parameter.is_lazy, parameters))
 
+    def on_validation_start(self) -> None:
+        self._begun = False
+
     def on_validation_batch_start(self, batch: Any, *_: Any, **__: Any) -> None:
-        module = self.trainer.lightning_module
-        if self._watched_step:
-            return
-        self._watched_step = True
-        told = all(a.adapter and (a.adapter.forward or a.adapter.unpack) for a in self.audits)
-        if not told and not is_compiled(module):
-            # The pass reports a batch that cannot be read.
-            with suppress(TypeError):
-                self._watcher = StepWatcher(module, batch)
+        if not self._begun:
+            self._begun, early = True, self.trainer.sanity_checking
+            self._watch.start(batch, [audit for audit in self.audits if early or self._due(audit)])
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         """A batch hook sees the weights that validation sees, whenever averaged ones are swapped in."""
-        if self._watcher:
-            self._watcher.stop()
-        if self._values is None and lookups.free_to_read(self.trainer):
+        self._watch.finish()
+        if self._values is None and not self.trainer.sanity_checking and lookups.free_to_read(self.trainer):
             self._values = self._measure()
 
     def on_train_epoch_end(self) -> None:
@@ -121,6 +120,7 @@ class Session:
         if not self.fitting:
             self.on_train_end()
 
+    on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
@@ -144,10 +144,6 @@ class Session:
 
     def _audit(self, due: list[BaseAudit]) -> dict[str, float]:
         trainer, new = self.trainer, self._run(due)
-        if self._watcher:
-            with lookups.as_validation(trainer):
-                self._step_notes, self._watcher = self._watcher.notes(), None
-        new.notes += self._step_notes
         self._say(new.notes)
         sections = {section.name: section for section in new.sections}
         watched = {key: audit for audit in due for key, _ in monitors.watched(trainer, audit)}
@@ -173,6 +169,7 @@ class Session:
             lookups.check_data(data if audit.data is None else audit.data, own)
         runtime = lookups.runtime(trainer, self.stage, self.ranks, loaders)
         runtime.about, runtime.rehearsal = runtime.about | self._loaded, rehearsal
+        runtime.settle = self._watch.settled
         if trainer.fast_dev_run or trial:
             runtime = replace(runtime, most_samples=TRIAL_SAMPLES, most_batches=1)
         with lookups.as_validation(trainer):
@@ -220,8 +217,7 @@ class Session:
         self.raise_failure()
 
     def on_exception(self, _: BaseException) -> None:
-        if self._watcher:
-            self._watcher.stop()
+        self._watch.stop()
         # A monitor may have stopped at the key that a failed audit did not log.
         self.raise_failure()
         if not self._finished:

@@ -122,8 +122,8 @@ def test_a_second_input_is_named_by_the_adapter():
     assert found["calibration/id/nll"] == pytest.approx(F.cross_entropy(Two(None)(X, offset), Y).item())
 
 
-def test_a_guess_between_outputs_is_pointed_out():
-    with pytest.warns(UserWarning, match=r"`output\[0\]` is audited"):
+def test_outputs_that_nothing_tells_apart_are_asked_about():
+    with pytest.raises(ValueError, match=r"Adapter\(head=0\)` or .*head=1"):
         calibration(Calls(OUTPUTS["projection_first"]), [X])
 
 
@@ -133,7 +133,8 @@ def test_no_double_softmax(end):
 
 
 def test_logits_within_the_unit_interval_are_logits():
-    model = Calls(lambda m, x: m.net(x).sigmoid())
+    model = Calls(lambda m, x: m.net(x) + 0.5)
+    assert 0 < model(X).min() < model(X).max() < 1
     assert calibration(model, PLAIN)["calibration/id/nll"] == pytest.approx(
         F.cross_entropy(model(X), Y).item()
     )

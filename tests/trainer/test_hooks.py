@@ -278,28 +278,6 @@ def test_a_layer_that_merges_weights_in_eval_is_unmerged_again():
     assert not model[1].merged
 
 
-@pytest.mark.parametrize(
-    ("step", "note"),
-    [
-        (lambda model, x: model((x - 0.5) / 0.25), "changes the inputs"),
-        (lambda model, x: model(x.sub_(0.5)), "changes the inputs"),
-        (lambda model, x: model.ema(x), "runs `ema.0`"),
-        (lambda model, x: model.net(x.flip(3)) + model.net(x), None),
-        (lambda model, x: None, None),
-    ],
-)
-def test_a_step_that_does_not_match_forward_is_pointed_out(step, note):
-    class Other(Lit):
-        def validation_step(self, batch, index):
-            step(self, batch[0])
-
-    model, audit = Other(), xai.Calibration(shifts={})
-    model.ema = toys.cnn()
-    validated(model, audits=[audit])
-    assert [note in text for text in audit.report.notes] == [True] * bool(note)
-    assert hooks_on(model) == 0
-
-
 @pytest.mark.parametrize("calls_super", [False, True])
 @pytest.mark.parametrize("hook", ["setup", "on_validation_batch_end", "on_validation_epoch_end"])
 def test_an_audit_may_override_a_hook(hook, calls_super):

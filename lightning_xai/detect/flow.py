@@ -1,0 +1,235 @@
+"""Follows a batch through the operations of a step or a call: which weights each tensor has met, and how."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_xai.core.inputs import Inputs
+from lightning_xai.core.model.precision import Precision
+from lightning_xai.core.private import eagerly, tree_leaves
+from lightning_xai.core.seeding import CPU, random_state
+from lightning_xai.core.subject import Subject
+from lightning_xai.detect.parts import Place, leaves
+
+# Each of these counts as one operation. A mode cannot see into a script, and switches off a fused path.
+WHOLE = (torch.jit.ScriptModule, nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+MODULE, ROWS = "module", "rows"
+LAYER = re.compile(rf"linear|conv\dd|embedding(_bag)?|{MODULE}")
+SCORES = re.compile(r".*(loss|entropy).*|kl_div|eq|ne|isclose")
+MOST_VALUES = 2**22
+
+
+@dataclass(eq=False)
+class Node:
+    """One tensor's past.
+
+    Attributes:
+        weights: A bit for each weight that it depends on. `entries` has one for each `Entry`.
+        parts: The places of the batch that it depends on.
+        tail: The operations since the last weight.
+        parent: The operation's first argument, unless it took a weight.
+        value: Kept only of small tensors, such as outputs and labels.
+    """
+
+    op: str = ""
+    weights: int = 0
+    entries: int = 0
+    parts: frozenset[Place] = frozenset()
+    tail: frozenset[str] = frozenset()
+    parent: "Node | None" = None
+    value: Tensor | None = field(default=None, repr=False)
+
+
+class Entry(NamedTuple):
+    """Data that meets the network."""
+
+    where: tuple[str, int]  # The operation, and the weights that it meets.
+    rows: int
+    moments: Tensor  # Mean, spread, and a sum that changes when the numbers change places.
+    of_batch: bool
+    after_draw: bool
+
+
+class Scoring(NamedTuple):
+    """An output that is compared with labels."""
+
+    output: Node
+    labels: Node
+
+
+class Flow(TorchFunctionMode):
+    """Only looks on: every operation gives what it would have given.
+
+    Attributes:
+        bits: Each weight's bit, by its id. Flows that are to be compared share them.
+        regrouped: Whether rows of the inputs were chosen or reordered.
+        rounded: Whether anything was computed in 16 bits.
+        lost: Whether a tensor could not be followed.
+    """
+
+    def __init__(self, bits: dict[int, tuple[int, Tensor]] | None = None, device: torch.device = CPU) -> None:
+        super().__init__()
+        self.bits, self.device = {} if bits is None else bits, device
+        self.nodes: Any = WeakIdKeyDictionary()
+        self.entries: list[Entry] = []
+        self.scorings: list[Scoring] = []
+        self.kept: list[Node] = []
+        self.weights = self._depth = 0
+        self.random = self.regrouped = self.lost = self.rounded = False
+
+    @contextmanager
+    def following(self, model: nn.Module, batch: Any) -> Iterator[None]:
+        for place, leaf in leaves(batch).items():
+            if isinstance(leaf, Tensor):
+                self.nodes[leaf] = Node(parts=frozenset([place]), value=_small(leaf))
+        self._state = random_state(self.device)
+        with ExitStack() as stack:
+            stack.enter_context(eagerly())
+            if any(isinstance(part, WHOLE) for part in model.modules()):
+                # Global hooks, since one on a layer would switch off its fused path too.
+                stack.enter_context(register_module_forward_pre_hook(self._before))
+                stack.enter_context(register_module_forward_hook(self._after, always_call=True))
+            self.__enter__()
+            try:
+                yield
+            finally:
+                if not self._depth:
+                    self.__exit__(None, None, None)
+        self.random = self._state != random_state(self.device)
+        self.kept = [node for node in [*self.kept, *self.nodes.values()] if node.entries]
+
+    def _before(self, module: nn.Module, _: Any) -> None:
+        if isinstance(module, WHOLE):
+            self._depth += 1
+            if self._depth == 1:
+                self.__exit__(None, None, None)
+
+    def _after(self, module: nn.Module, args: Any, result: Any) -> None:
+        if isinstance(module, WHOLE):
+            self._depth -= 1
+            if not self._depth:
+                self._note(MODULE, args, {"weights": list(module.parameters())}, result)
+                self.__enter__()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
+        result = func(*args, **kwargs)
+        self._note(op, args, kwargs, args[0] if op == "setitem" else result)
+        return result
+
+    def _note(self, op: str, args: Any, kwargs: Mapping[str, Any], result: Any) -> None:
+        # Sparse, quantised or wrapped tensors may refuse a look, which must not end the user's step.
+        try:
+            if op in ("numpy", "tolist", "array") and args[0] in self.nodes:
+                self.kept.append(self.nodes[args[0]])
+            made = [one for one in (result if isinstance(result, tuple | list) else [result]) if _is(one)]
+            if made and not op.endswith("_like") and not op.startswith("new_"):
+                with torch.no_grad():
+                    self._link(op, args, kwargs, made)
+        except Exception:
+            self.lost = True
+
+    def bit(self, weight: Tensor) -> int:
+        return self.bits.setdefault(id(weight), (1 << len(self.bits), weight))[0]
+
+    def _link(self, op: str, args: Any, kwargs: Mapping[str, Any], made: list[Tensor]) -> None:
+        given = [one for one in tree_leaves((args, kwargs)) if _is(one)]
+        first = self.nodes.get(given[0]) if given else None
+        if op == "getitem" and first and first.parts and _picks_rows(args[1]):
+            op = ROWS
+            self.regrouped |= not first.weights and given[0].ndim > 1
+        if op in (ROWS, "to") or op.endswith("_as"):
+            given = given[:1]
+        layer, sources, own = bool(LAYER.fullmatch(op)), [], 0
+        for number, tensor in enumerate(given):
+            node = None if isinstance(tensor, nn.Parameter) else self.nodes.get(tensor)
+            if isinstance(tensor, nn.Parameter) or (layer and number == 1 and node is None):
+                own |= self.bit(tensor)
+            elif node or (layer and number == 0):
+                sources.append((tensor, node or Node()))
+        if not sources and not own:
+            return
+        weights, entries, parts, tail = own, 0, frozenset[Place](), frozenset([op])
+        for _, node in sources:
+            weights, entries, parts = weights | node.weights, entries | node.entries, parts | node.parts
+            tail |= frozenset() if own or layer else node.tail
+        self.weights |= weights
+        data = [(tensor, node) for tensor, node in sources if weights and not node.weights]
+        outputs = [(tensor, node) for tensor, node in sources if node.entries]
+        if not (data and outputs and self._scored(op, *outputs[0], *data[0])):
+            for tensor, node in data:
+                entries |= 1 << len(self.entries)
+                rows, drawn = len(tensor) if tensor.ndim else 0, self._state != random_state(self.device)
+                self.entries.append(Entry((op, weights), rows, moments_of(tensor), bool(node.parts), drawn))
+        for tensor in made:
+            if not isinstance(tensor, nn.Parameter):
+                self.rounded |= tensor.dtype in (torch.float16, torch.bfloat16)
+                parent, value = None if own or layer else first, _small(tensor) if parts or entries else None
+                self.nodes[tensor] = Node(op, weights, entries, parts, tail, parent, value)
+
+    def _scored(self, op: str, output: Tensor, node: Node, labels: Tensor, label_node: Node) -> bool:
+        whole = not output.is_floating_point() and not labels.is_floating_point()
+        if op == "add" and whole and label_node.op == "mul" and label_node.parent:
+            label_node = label_node.parent  # The cell of a confusion matrix.
+        elif not SCORES.fullmatch(op):
+            by_hand = op in ("sub", "gather") or (op == "mul" and node.op == "log_softmax")
+            if not by_hand or node.value is None or label_node.value is None:
+                return False
+        # What is made of the inputs is no label.
+        if label_node.parts <= node.parts:
+            return False
+        self.scorings.append(Scoring(node, label_node))
+        return True
+
+    def entries_of(self, node: Node) -> list[Entry]:
+        """Those of the batch come first."""
+        found = [entry for number, entry in enumerate(self.entries) if node.entries >> number & 1]
+        return sorted(found, key=lambda entry: not entry.of_batch)
+
+
+def followed(subject: Subject, inputs: Inputs, precision: Precision, flow: Flow) -> Any:
+    """The model's whole output, with `flow` looking on."""
+    forward = subject.forward
+
+    def watched(model: nn.Module, native: Any) -> Any:
+        with flow.following(model, native):
+            return forward(model, native)
+
+    subject.forward = watched
+    try:
+        return subject.run(inputs, precision)
+    finally:
+        subject.forward = forward
+
+
+def _is(thing: Any) -> bool:
+    return isinstance(thing, Tensor)
+
+
+def _picks_rows(index: Any) -> bool:
+    return _is(index[0] if isinstance(index, tuple) and index else index)
+
+
+def _small(tensor: Tensor) -> Tensor | None:
+    plain = not tensor.is_nested and tensor.layout == torch.strided
+    if plain and tensor.numel() <= MOST_VALUES and sum(size > 1 for size in tensor.shape) <= 2:
+        return tensor.detach().as_subclass(Tensor).clone()
+    return None
+
+
+def moments_of(tensor: Tensor) -> Tensor:
+    dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+    values = dense.as_subclass(Tensor).flatten().float().nan_to_num(0, 0, 0)
+    if not len(values):
+        return values.new_zeros(3)
+    centred = values - (mean := values.mean())
+    wave = torch.arange(len(values), device=values.device).float().cos()
+    return torch.stack([mean, centred.square().mean().sqrt(), (centred * wave).sum() / len(values) ** 0.5])

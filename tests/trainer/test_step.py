@@ -1,0 +1,254 @@
+"""Audits score what the validation step scores, or say which line would make them."""
+
+import copy
+import re
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from torch import nn
+
+import lightning_xai as xai
+from tests.support import toys
+from tests.support.trainers import Lit, hooks_on, metrics_of, trainer
+
+pytestmark = pytest.mark.usefixtures("no_page")
+X, Y, OTHER = toys.images(16), toys.labels(16), toys.labels(16, seed=1)
+TABLE = X[:, :, 0, 0] * 4
+
+
+class Project(Lit):
+    """`score(model, *batch)` gives the logits and the labels."""
+
+    def __init__(self, score, forward=lambda m, x: m.net(x)):
+        super().__init__()
+        self.ema, self.head = copy.deepcopy(self.net), nn.Linear(3, 3)
+        self.score, self.call = score, forward
+
+    def forward(self, x):
+        return self.call(self, x)
+
+    def training_step(self, batch, index):
+        return F.cross_entropy(self.net(batch[0]), batch[-1])
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", F.cross_entropy(*self.score(self, *batch)))
+
+    test_step = validation_step
+
+
+def validated(model, *tensors, adapter=None, **options):
+    audit = xai.Calibration(shifts={}, adapter=adapter)
+    found = trainer(audit, **options).validate(model, toys.loader(*tensors or (X, Y)), verbose=False)[0]
+    assert hooks_on(model) == 0
+    return found, audit.report
+
+
+def gives_the_steps_loss(*args, tolerance=1e-5, **options):
+    found, report = validated(*args, **options)
+    assert found["val_calibration/id/nll"] == pytest.approx(found["val_loss"], abs=tolerance)
+    return report
+
+
+def both(m, x):
+    return m.ema(x) * 2, m.net(x)
+
+
+def moved(model):
+    model.ema[6].bias.data += torch.tensor([1.0, 0, -1])
+    return model
+
+
+SETTLED = {
+    "other_network": (Project(lambda m, x, y: (m.ema(x), y)), X, Y),
+    "forward_does_more": (Project(lambda m, x, y: (m.net(x), y), lambda m, x: m.net(x * 2)), X, Y),
+    "second_head": (Project(lambda m, x, y: (m(x)[1], y), both), X, Y),
+    "head_against_its_name": (
+        Project(lambda m, x, y: (m(x)["aux"], y), lambda m, x: {"aux": m.ema(x), "logits": m.net(x)}),
+        X,
+        Y,
+    ),
+    "third_tensor": (Project(lambda m, x, _, y: (m(x), y)), X, OTHER, Y),
+    "second_image": (Project(lambda m, _, x, y: (m(x), y)), X.flip(3), X, Y),
+    "column_of_labels": (Project(lambda m, x, y: (m(x).float(), y.squeeze(1).long())), X, Y[:, None].float()),
+    "softmax_in_forward": (Project(lambda m, x, y: (m.net(x), y), lambda m, x: m.net(x).softmax(1)), X, Y),
+}
+
+
+@pytest.mark.parametrize("name", SETTLED)
+def test_the_step_settles_the_reading_and_the_reports_line_repeats_it(name):
+    model, *tensors = SETTLED[name]
+    report = gives_the_steps_loss(moved(model), *tensors)
+    adapter = eval(report.about["adapter"], vars(xai) | {"Adapter": xai.Adapter})
+    alone = xai.evaluate(model, toys.loader(*tensors), [xai.Calibration()], {}, adapter)
+    assert alone.scalars() == pytest.approx(report.scalars())
+    gives_the_steps_loss(model, *tensors, adapter=adapter)
+
+
+def test_a_module_with_no_forward_and_a_batch_with_unusual_keys():
+    class Headless(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.unused, self.parts = nn.Linear(2, 2), nn.ModuleList([toys.cnn()])
+
+        def test_step(self, batch):
+            self.log("loss", F.cross_entropy(self.parts[0](batch["scan"]), batch["grade"]), batch_size=1)
+
+    data = torch.utils.data.DataLoader([{"scan": X, "site": OTHER, "grade": Y}], None)
+    [found] = trainer(xai.Calibration(shifts={})).test(Headless(), data, verbose=False)
+    assert found["test_calibration/id/nll"] == pytest.approx(found["loss"])
+
+
+def test_an_optional_second_input_in_any_place():
+    class Fused(Project):
+        def forward(self, x, table=None):
+            return self.net(x) + (0 if table is None else self.head(table))
+
+    gives_the_steps_loss(Fused(lambda m, x, t, y: (m(x, t), y)), X, TABLE, Y)
+    gives_the_steps_loss(Fused(lambda m, x, y, t: (m(x, t), y)), X, Y, TABLE)
+    gives_the_steps_loss(Fused(lambda m, x, t, y: (m(x), y)), X, TABLE, Y)
+    with pytest.raises(ValueError, match="other inputs"):
+        validated(Fused(lambda m, x, t, y: (m(x, t - 2), y)), X, TABLE, Y)
+
+
+CHANGES = {
+    "normalised": (lambda m, x: m((x - 0.5) / 0.25), "other inputs"),
+    "in_place": (lambda m, x: m(x.sub_(0.5)), "other inputs"),
+    "transposed": (lambda m, x: m(x.transpose(2, 3)), "other inputs"),
+    "resized": (lambda m, x: m(F.interpolate(x, 24)), "other inputs"),
+    "through_numpy": (lambda m, x: m(torch.from_numpy(x.numpy() * 2)), "other inputs"),
+    "normalised_views": (lambda m, x: m(x * 2 - 1) + m(x.flip(3) * 2 - 1), "other inputs"),
+    "further_layer": (lambda m, x: m.head(m(x)), "other layers"),
+    "ensemble": (lambda m, x: m(x) + m.ema(x), "other layers"),
+    "temperature": (lambda m, x: m(x) / 2, "changes the model's output"),
+    "other_order": (lambda m, x: m(x)[:, [2, 0, 1]], "changes the model's output"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_step_that_does_more_is_refused_before_training_and_the_advice_works(name):
+    change, message = CHANGES[name]
+    model = Project(lambda m, x, y: (change(m, x), y))
+    with pytest.raises(ValueError, match=f"{message}.*Adapter\\(forward="):
+        trainer(xai.Calibration(shifts={})).fit(model, toys.loader(X, Y), toys.loader(X, Y))
+    assert model.global_step == 0
+    gives_the_steps_loss(model, adapter=xai.Adapter(forward=change))
+    validated(model, adapter=xai.Adapter(follow_step=False))
+
+
+@pytest.mark.parametrize("how", ["compiled", "scripted", "unpack", "forward", "head", "bf16-mixed"])
+def test_no_setting_switches_the_check_off(how):
+    model = Project(lambda m, x, y: (m(x * 2 - 1)[0], y), lambda m, x: (m.net(x), x.sum()))
+    if how in ("compiled", "scripted"):
+        model.net = (
+            torch.jit.script(model.net) if how == "scripted" else torch.compile(model.net, backend="eager")
+        )
+    stated = {"unpack": lambda b: (b[0], b[1]), "forward": "net", "head": 0}
+    adapter = xai.Adapter(**{how: stated[how]} if how in stated else {})
+    with pytest.raises(ValueError, match="other inputs"):
+        validated(model, adapter=adapter, precision=how if "-" in how else 32)
+
+
+@pytest.mark.parametrize("change", [lambda y: (y + 1) % 3, lambda y: (y > 0).long(), lambda y: OTHER[:3][y]])
+def test_labels_that_the_step_changes(change):
+    model = Project(lambda m, x, y: (m(x), change(y)))
+    for adapter in (None, xai.Adapter(unpack=(0, 1)), xai.Adapter(forward="ema")):
+        with pytest.raises(ValueError, match=r"other labels.*Adapter\(unpack="):
+            validated(model, adapter=adapter)
+    gives_the_steps_loss(model, adapter=xai.Adapter(unpack=lambda b: (b[0], change(b[1]))))
+
+
+def with_dropout(m, x):
+    return m.net[6](F.dropout(m.net[:6](x), 0.5, training=True))
+
+
+def in_training_mode(m, x, y):
+    return torch.stack([m.train()(x) for _ in range(3)]).mean(0), y
+
+
+ACCEPTED = {
+    "flips": lambda: Project(lambda m, x, y: ((m(x.flip(3)) + m(x)) / 2, y)),
+    "flips_in_one_call": lambda: Project(
+        lambda m, x, y: (m(torch.cat([x, x.flip(3)])).view(2, -1, 3).mean(0), y)
+    ),
+    "crops": lambda: Project(lambda m, x, y: (m(x[..., 2:, 2:]) + m(x[..., :-2, :-2]), y)),
+    "dropout": lambda: Project(lambda m, x, y: (m(x), y), with_dropout),
+    "sampled_dropout": lambda: Project(in_training_mode, lambda m, x: F.dropout(m.net(x), 0.5, m.training)),
+    "chosen_rows": lambda: Project(lambda m, x, y: (m(x[y > 0]), y[y > 0])),
+    "chosen_outputs": lambda: Project(lambda m, x, y: (m(x)[y > 0], y[y > 0])),
+    "small_batches": lambda: Project(lambda m, x, y: (torch.cat([m(part) for part in x.split(2)]), y)),
+    "own_autocast": lambda: Project(lambda m, x, y: (torch.autocast("cpu")(m.forward)(x).float(), y)),
+    "smoothed": lambda: Project(lambda m, x, y: (m(x), F.one_hot(y, 3) * 0.9 + 0.1 / 3)),
+}
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_steps_that_are_not_refused(name):
+    assert validated(ACCEPTED[name]())[1].about["adapter"].startswith("Adapter(unpack=(0, 1), ")
+
+
+def test_an_adapter_may_name_another_network():
+    model = moved(Project(lambda m, x, _, y: (m(x), y)))
+    found, _ = validated(model, X, OTHER, Y, adapter=xai.Adapter(forward="ema"))
+    assert found["val_calibration/id/nll"] == pytest.approx(F.cross_entropy(model.ema(X), Y).item())
+
+
+@pytest.mark.parametrize("average", ["micro", "macro"])
+def test_a_metric_shows_the_head_and_the_labels(average):
+    class Counted(Project):
+        def validation_step(self, batch, index):
+            self.metric.update(self(batch[0])[1], batch[2])
+
+    model = moved(Counted(None, both))
+    model.metric = torchmetrics.Accuracy("multiclass", num_classes=3, average=average)
+    found, _ = validated(model, X, OTHER, Y)
+    assert found["val_calibration/id/nll"] == pytest.approx(F.cross_entropy(model.net(X), Y).item())
+
+
+@pytest.mark.parametrize(
+    ("kept", "message"),
+    [
+        (lambda m, x: m(x).softmax(1), None),
+        (lambda m, x: m.net[:6](x), None),
+        (lambda m, x: m(x * 2).argmax(1).tolist(), "other inputs"),
+        (lambda m, x: m.head(m(x)), "other layers"),
+        (lambda m, x: m.ema(x), "Adapter(forward='ema')"),
+    ],
+)
+def test_a_step_that_only_keeps_its_outputs(kept, message):
+    class Keeps(Project):
+        def validation_step(self, batch, index):
+            return kept(self, batch[0])
+
+    if message is None:
+        assert validated(Keeps(None))[0]["val_calibration/id/nll"] > 0
+    else:
+        with pytest.raises(ValueError, match=re.escape(message)):
+            validated(Keeps(None))
+
+
+def test_averaged_weights_that_take_over_later_and_a_doubt_that_waits_for_the_first_step():
+    model = Project(lambda m, x, _, y: ((m.ema if m.current_epoch else m)(x), y))
+    data = toys.loader(X, OTHER, Y)
+    fitted = trainer(xai.Calibration(shifts={}), max_epochs=2, num_sanity_val_steps=0)
+    fitted.fit(model, data, data)
+    assert metrics_of(fitted)["val_calibration/id/nll"] == pytest.approx(metrics_of(fitted)["val_loss"])
+
+
+def test_a_watched_step_keeps_its_fused_path():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+            self.head = nn.Linear(4, 3)
+
+        def forward(self, x):
+            # Only the fused path gives zeros at the padding.
+            padding = (torch.arange(6) > 3).expand(len(x), -1)
+            return self.head(self.body(x, src_key_padding_mask=padding).mean(1))
+
+    model, rows = Lit(Encoder()), X[:, 0, :6, :4]
+    [plain] = trainer().validate(model, toys.loader(rows, Y), verbose=False)
+    assert validated(model, rows, Y)[0]["val_loss"] == plain["val_loss"]
