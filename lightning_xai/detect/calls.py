@@ -103,7 +103,7 @@ def _ways_to_call(
 ) -> Iterator[Call]:
     """The plausible calls, the likeliest first."""
     if forward is None:
-        _need_forward(model)
+        _need_forward(model, sample)
     plain, parameters = _plain_call(model, forward)
     if sample.key == BARE or callable(forward):
         yield plain
@@ -138,7 +138,7 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
     return {} if isinstance(forward, torch.ScriptMethod) else inspect.signature(forward).parameters
 
 
-def _need_forward(model: nn.Module) -> None:
+def _need_forward(model: nn.Module, sample: Inputs) -> None:
     owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
     if (owner is nn.Module or owner.__name__ == "LightningModule") and "forward" not in vars(model):
         parts = [name for name, part in model.named_children() if list(part.parameters())] or ["net"]
@@ -146,6 +146,8 @@ def _need_forward(model: nn.Module) -> None:
         line = FORWARD_LINE.replace(
             "model.net(inputs)", f"model.{parts[0]}(inputs)" if len(parts) == 1 else "..."
         )
+        # By its name, a network also gets the batch's other inputs, such as an attention mask.
+        line = f"`adapter=Adapter(forward={parts[0]!r})`" if len(parts) == 1 and sample.key != BARE else line
         among = f", with the call that your steps make of {', '.join(parts)}" * (len(parts) > 1)
         raise Uncallable(
             f"{type(model).__name__} has no `forward`. Say how to call it by adding {line}{among}."

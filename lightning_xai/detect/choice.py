@@ -44,12 +44,16 @@ def choose(trials: list[Trial]) -> Parts:
     skilled = [one for one in trials if one.fits and one.fits[one.head].skilled]
     left = _by_predictions(skilled) if skilled else _by_looks(trials)
     if len(left) > 1:
-        lines = " or ".join(f"`adapter=Adapter(unpack={one.parts!r})`" for one in left)
-        raise Doubt(
-            "The batch can be read in several ways, and the model's predictions do not show which is right. "
-            f"Give the places of its inputs and its labels: {lines}."
-        )
+        raise unsettled([one.parts for one in left])
     return left[0].parts
+
+
+def unsettled(readings: list[Parts]) -> Doubt:
+    lines = " or ".join(f"`adapter=Adapter(unpack={parts!r})`" for parts in readings)
+    return Doubt(
+        "The batch can be read in several ways, and the model's predictions do not show which is right. "
+        f"Give the places of its inputs and its labels: {lines}."
+    )
 
 
 def _by_predictions(skilled: list[Trial]) -> list[Trial]:

@@ -54,6 +54,7 @@ class Entry(NamedTuple):
     where: tuple[str, int]  # The operation, and the weights that it meets.
     rows: int
     moments: Tensor  # Mean, spread, and a sum that changes when the numbers change places.
+    ops: frozenset[str]  # What was done to it before.
     of_batch: bool
     after_draw: bool
 
@@ -63,6 +64,7 @@ class Scoring(NamedTuple):
 
     output: Node
     labels: Node
+    by_hand: bool  # By arithmetic that could also be a part of the model.
 
 
 class Flow(TorchFunctionMode):
@@ -70,6 +72,7 @@ class Flow(TorchFunctionMode):
 
     Attributes:
         bits: Each weight's bit, by its id. Flows that are to be compared share them.
+        kept: What outlived the step, or left it as an array or a list.
         regrouped: Whether rows of the inputs were chosen or reordered.
         rounded: Whether anything was computed in 16 bits.
         lost: Whether a tensor could not be followed.
@@ -104,7 +107,7 @@ class Flow(TorchFunctionMode):
                 if not self._depth:
                     self.__exit__(None, None, None)
         self.random = self._state != random_state(self.device)
-        self.kept = [node for node in [*self.kept, *self.nodes.values()] if node.entries]
+        self.kept += self.nodes.values()
 
     def _before(self, module: nn.Module, _: Any) -> None:
         if isinstance(module, WHOLE):
@@ -168,7 +171,9 @@ class Flow(TorchFunctionMode):
             for tensor, node in data:
                 entries |= 1 << len(self.entries)
                 rows, drawn = len(tensor) if tensor.ndim else 0, self._state != random_state(self.device)
-                self.entries.append(Entry((op, weights), rows, moments_of(tensor), bool(node.parts), drawn))
+                self.entries.append(
+                    Entry((op, weights), rows, moments_of(tensor), node.tail, bool(node.parts), drawn)
+                )
         for tensor in made:
             if not isinstance(tensor, nn.Parameter):
                 self.rounded |= tensor.dtype in (torch.float16, torch.bfloat16)
@@ -177,16 +182,20 @@ class Flow(TorchFunctionMode):
 
     def _scored(self, op: str, output: Tensor, node: Node, labels: Tensor, label_node: Node) -> bool:
         whole = not output.is_floating_point() and not labels.is_floating_point()
-        if op == "add" and whole and label_node.op == "mul" and label_node.parent:
-            label_node = label_node.parent  # The cell of a confusion matrix.
-        elif not SCORES.fullmatch(op):
-            by_hand = op in ("sub", "gather") or (op == "mul" and node.op == "log_softmax")
-            if not by_hand or node.value is None or label_node.value is None:
+        if cell := op == "add" and whole and label_node.op == "mul":  # Of a confusion matrix.
+            label_node = label_node.parent or label_node
+        if by_hand := not (cell or SCORES.fullmatch(op)):
+            usual = op in ("sub", "gather") or (op == "mul" and node.op == "log_softmax")
+            if not usual or node.value is None or label_node.value is None:
                 return False
-        # What is made of the inputs is no label.
-        if label_node.parts <= node.parts:
+        # What is made of the inputs is no label, as in a reconstruction.
+        if not label_node.parts or (
+            label_node.parts <= node.parts and (by_hand or labels.is_floating_point())
+        ):
             return False
-        self.scorings.append(Scoring(node, label_node))
+        # What is scored in turn was only a step on the way, such as an offset or a margin.
+        self.scorings = [one for one in self.scorings if not (one.by_hand and one.labels.parts <= node.parts)]
+        self.scorings.append(Scoring(node, label_node, by_hand))
         return True
 
     def entries_of(self, node: Node) -> list[Entry]:

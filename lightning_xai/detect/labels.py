@@ -12,10 +12,7 @@ from lightning_xai.detect.parts import leaves
 
 # How unlikely by chance a match must be to settle a doubt.
 LEVEL = 1e-3
-COLUMN_LINE = (
-    "`adapter=Adapter(forward=lambda model, x: model(x)[:, {0}], unpack=...)`, with the `unpack` that gives "
-    "that label"
-)
+COLUMN_LINE = "`adapter=Adapter(forward=lambda model, x: model(x)[:, {}])`"
 
 
 class Fit(NamedTuple):
@@ -87,9 +84,10 @@ def check_not_a_column(batch: Any, labels: Any, width: int) -> None:
             same = (table == labels.reshape(-1, 1).to(table.device)).all(0).nonzero().flatten().tolist()
             one_hot_pair = width == 2 and 1 in same and bool((table.sum(1) == 1).all())
             if same and not one_hot_pair:
+                line = COLUMN_LINE.format(same[0] if len(same) == 1 else "k")
                 raise ValueError(
-                    f"The labels are one column of {width}, and the model has an output for each. Pick the "
-                    f"same column of the output: {COLUMN_LINE.format(same[0] if len(same) == 1 else 'k')}."
+                    f"The labels are one column of {width}, and the model has an output for each. Keep your "
+                    f"`unpack`, and pick the same column of the output with {line}."
                 )
 
 
@@ -99,10 +97,11 @@ def check_not_one_output(more: Callable[[], Tensor], labels: Tensor, threshold: 
         return
     outputs = more()
     truth, first = labels.flatten().bool().cpu(), outputs.argmax(1).cpu()
-    right = ((outputs.cpu() > threshold) == truth[:, None]).double()
-    best = right[:, column := int(right.sum(0).argmax())]
-    rivals = ((first == truth).double(), (truth == (truth.double().mean() > 0.5)).double())
-    if all(_luck(best, rival) < LEVEL * 10 for rival in rivals) and (first > 1).double().mean() > 0.25:
+    scores = outputs.detach().cpu().double().nan_to_num()
+    luck = stats.mannwhitneyu(scores[truth], scores[~truth], alternative="greater").pvalue
+    column = int(luck.argmin())
+    right, as_class = ((scores[:, column] > threshold) == truth).double(), (first == truth).double()
+    if max(luck[column], _luck(right, as_class)) < LEVEL and (first > 1).double().mean() > 0.25:
         raise ValueError(
             f"The labels are 0 and 1, and follow output {column} of {outputs.shape[1]} better than the "
             f"predicted class. If each output is a label of its own, add {COLUMN_LINE.format(column)}. If "

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_xai.detect.flow import ROWS, Entry, Flow, Node, moments_of
+from lightning_xai.detect.parts import Place
 
 # What differs, the most telling last.
 Fault = Literal["network", "inputs", "output", "labels"]
@@ -20,6 +21,20 @@ FORMS |= {"movedim", "transpose", "permute", "one_hot"}
 READOUTS = {"softmax", "log_softmax", "topk", "sort", "argsort", "amax", "gt", "ge", "round"}
 # These only rescale a classifier's output, but change a regressor's.
 LINKS = {"sigmoid", "log_sigmoid", "exp", "log"}
+# These make other views of the same inputs.
+VIEWS = {
+    "flip",
+    "fliplr",
+    "flipud",
+    "rot90",
+    "roll",
+    "getitem",
+    "pad",
+    "interpolate",
+    "grid_sample",
+    "unfold",
+}
+VIEWS |= {"cat", "stack", "split", "chunk", "unbind", "repeat", "repeat_interleave"}
 # These mark labels as ignored.
 EDITS = {"setitem", "clamp", "clamp_min", "masked_fill", "getitem"}
 
@@ -64,9 +79,11 @@ def has_classes(labels: Node) -> bool:
 
 
 def _alike(ours: Entry, theirs: Entry, loosely: bool) -> bool:
-    """Other views of the same inputs, and inputs with noise, keep about their mean and spread."""
-    if loosely or ours.after_draw or theirs.after_draw or ours.rows != theirs.rows:
-        return _near(ours.moments[:2], theirs.moments[:2], 0.15)
+    loosely |= ours.rows != theirs.rows
+    if loosely or ours.after_draw or theirs.after_draw:
+        # Other views, and inputs with noise, keep about their mean and spread.
+        same_ops = theirs.of_batch and (ours.ops ^ theirs.ops) <= FORMS | (VIEWS if loosely else set())
+        return same_ops or _near(ours.moments[:2], theirs.moments[:2], 0.15)
     return _near(ours.moments, theirs.moments, 0.02)
 
 
@@ -98,7 +115,8 @@ def fault_of(flow: Flow, ours: Node, step: Flow, theirs: Node, links: bool) -> F
     pairs = [(a, b) for a in _scores(ours, links) for b in _scores(theirs, links)]
     agrees = any(_near(a, b, tolerance) for a, b in pairs)
     # A head that starts at zero agrees with any other.
-    if agrees and ours.value is not None and bool((ours.value != ours.value.flatten()[0]).any()):
+    varies = ours.value is not None and bool((ours.value != ours.value.flatten()[0]).any())
+    if varies and any(_near(a, b, 1e-6) for a, b in pairs):
         return None
     if ours.weights != theirs.weights:
         return "network"
@@ -111,7 +129,10 @@ def fault_of(flow: Flow, ours: Node, step: Flow, theirs: Node, links: bool) -> F
         return "inputs"
     if not (loosely or step.random or flow.rounded != step.rounded):
         return None if agrees or not pairs else "output"
-    # No number can be expected to agree, so only the widths are compared.
+    # No number can be expected to agree, so only the last operations and the widths are compared.
+    *_, last = _readings(theirs, links)
+    if not (loosely or agrees) and last.tail - ours.tail - FORMS:
+        return "output"
     widths = [(a.shape[1], b.shape[-1]) for a, b in pairs if a.ndim == 2 and b.ndim]
     return None if not widths or any(a in (1, b) for a, b in widths) else "output"
 
@@ -145,9 +166,26 @@ def label_sources(node: Node) -> Iterator[Node]:
             yield from label_sources(parent)
 
 
+def is_kept_changed(place: Place, kept: list[Node]) -> bool:
+    """Whether a step keeps this part of its batch only in a changed form."""
+    own = [node for node in kept if node.parts == {place} and not node.weights]
+    size = next((node.value.numel() for node in own if node.value is not None and place_of(node)), None)
+    forms = [
+        node for node in own if node.op and node.value is not None and size in (None, node.value.numel())
+    ]
+    return bool(forms) and not any(map(place_of, forms))
+
+
+def place_of(labels: Node) -> Place | None:
+    """Where the batch has these labels, unless they were changed on the way."""
+    *_, source = label_sources(labels)
+    return None if source.op else next(iter(source.parts))
+
+
 def same_labels(ours: Tensor, theirs: Node) -> bool:
     forms = [ours, ours.float().argmax(1)] if ours.ndim == 2 and ours.shape[1] > 1 else [ours]
     sources = [source.value for source in label_sources(theirs)]
+    sources += [one > 0 for one in sources if one is not None and bool((one.float().abs() == 1).all())]
 
     def same(a: Tensor, b: Tensor | None) -> bool:
         if b is None or a.numel() != b.numel():

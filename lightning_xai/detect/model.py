@@ -19,7 +19,7 @@ from lightning_xai.core.task import Task
 from lightning_xai.detect import batches, labels, lookups, outputs
 from lightning_xai.detect.adapter import Adapter
 from lightning_xai.detect.calls import find_call
-from lightning_xai.detect.choice import Trial, choose
+from lightning_xai.detect.choice import Trial, choose, unsettled
 from lightning_xai.detect.flow import Flow, Node, followed
 from lightning_xai.detect.parts import Parts
 from lightning_xai.detect.reader import Reader
@@ -138,7 +138,11 @@ def _find_reading(
                 raise
             continue
         trials.append(Trial(parts, found, heads, outputs.fits_of(stated, heads, found)))
-    return choose(trials) if trials else reader.choices[0]
+    if trials or len(reader.choices) == 1:
+        return choose(trials) if trials else reader.choices[0]
+    # Most likely the model cannot be called at all, which this reports.
+    _find_heads(subject_on(model, stated, evidence.inputs, precision, chunk_size), stated)
+    raise unsettled(reader.choices)
 
 
 def _find_heads(subject: Subject, stated: Adapter) -> dict[Any, Tensor]:

@@ -56,8 +56,8 @@ def candidates(output: Any, count: int, axes: int = 1, head: Any = None) -> dict
         shapes = [tuple(value.shape) for value in fields.values() if isinstance(value, Tensor)]
         raise Uncallable(
             f"The model must give one row of scores for each sample, but for {count} it gave "
-            f"{shapes or type(output).__name__}. Pick them out of its output, as in "
-            "`adapter=Adapter(forward=lambda model, x: model(x)[:, -1])` for a sequence's last step."
+            f"{shapes or type(output).__name__}. Reduce its output to the scores that you "
+            "validate, in `adapter=Adapter(forward=lambda model, x: ...)`."
         )
     return rows
 

@@ -1,7 +1,7 @@
 """Places in a batch, and an `unpack` that is only a list of such places."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from numbers import Real
 from typing import Any
 
@@ -17,7 +17,9 @@ def children(thing: Any) -> Mapping[Any, Any] | None:
         return thing
     if isinstance(thing, tuple | list):
         return None if not thing or isinstance(thing[0], str | Real) else dict(enumerate(thing))
-    return vars(thing) if is_dataclass(thing) else None
+    return (
+        {one.name: getattr(thing, one.name, None) for one in fields(thing)} if is_dataclass(thing) else None
+    )
 
 
 def leaves(thing: Any, place: Place = ()) -> dict[Place, Any]:

@@ -30,7 +30,8 @@ class Reader:
         self.arguments = arguments_of(model, stated.forward)
         self.choices: list[Any] = []
         self.seen: list[Any] = []
-        self.settled, self._count = False, 0
+        self.settled = False
+        self._marks: set[float] = set()
         self._form: dict[Place, Any] = {}
 
     def __call__(self, batch: Any) -> tuple[Any, Any]:
@@ -44,10 +45,13 @@ class Reader:
         if isinstance(unpack, Parts) and form.keys() != self._form.keys():
             return self._of_other_form(batch, unpack, form)
         found = unpack(batch)
-        wanted = not self.seen or (len(self.choices) > 1 and len(self.seen) < MOST_BATCHES)
-        if not self.settled and wanted and self._count < MOST_SAMPLES:
-            self.seen.append(batch)
-            self._count += len(batches.split(batch, lambda _: found)[0])
+        doubtful = len(self.choices) > 1 and len(self.seen) < MOST_BATCHES and len(self._marks) < MOST_SAMPLES
+        if not self.settled and (doubtful or not self.seen):
+            # A sample that is read again, in another batch, is no new evidence.
+            values = batches.split(batch, lambda _: found)[0].values.cpu().nan_to_num()
+            marks = set(values.reshape(len(values), -1).double().sum(1).tolist() if len(values) else ())
+            self.seen += [batch] * bool(marks - self._marks)
+            self._marks |= marks
         return found
 
     def settle(self, choice: Any) -> None:

@@ -1,7 +1,7 @@
 """Audits call `forward` on a batch's usual parts. This finds the reading that a validation step bears out."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import permutations
 from typing import Any, NamedTuple, get_args
@@ -48,7 +48,10 @@ class Attempt(NamedTuple):
 
 
 def _copied(batch: Any) -> Any:
-    return apply_to_collection(batch, Tensor, lambda part: part.detach().clone(), allow_frozen=True)
+    # A container of the user's own may not be rebuilt from its items.
+    with suppress(Exception):
+        return apply_to_collection(batch, Tensor, lambda part: part.detach().clone(), allow_frozen=True)
+    return batch
 
 
 class Step:
@@ -69,9 +72,9 @@ class Step:
             attempts = list(self._attempts(stated, stated.forward))
             found = self._borne_out(stated, attempts)
             chosen = stated.forward is not None or stated.head is not None
-            if isinstance(found, str) and found != "labels" and chosen:
+            if isinstance(found, str) and found != "labels" and chosen and attempts:
                 found = self._deliberate(stated, attempts)
-            elif isinstance(found, str) and found != "labels" and self.flow.scorings:
+            elif isinstance(found, str) and found != "labels" and self.flow.scorings and not chosen:
                 others = (self._borne_out(stated, list(self._attempts(stated, n))) for n in self._networks())
                 found = next((one for one in others if isinstance(one, dict) or one == "labels"), found)
         if isinstance(found, dict):
@@ -151,7 +154,11 @@ class Step:
     def _unscored_fault(self, one: Attempt) -> Fault | None:
         """A step may only keep its outputs for later. Features that it keeps say nothing about ours."""
         step, ours = self.flow, one.node
-        rows = (node for node in step.kept if node.value is not None and node.value.numel() >= len(one.given))
+        rows = (
+            node
+            for node in step.kept
+            if node.entries and node.value is not None and node.value.numel() >= len(one.given)
+        )
         kept = [
             node
             for node in rows
@@ -166,30 +173,45 @@ class Step:
         return None if lineage.same_inputs(one.flow.entries_of(ours), step.entries, step) else "inputs"
 
     def _deliberate(self, stated: Adapter, attempts: list[Attempt]) -> dict[str, Any] | Fault:
-        """The user chose what to audit. It must still not leave out what the step does to the inputs."""
-        step = self.flow
-        theirs = sorted(step.entries, key=lambda entry: not entry.of_batch)
-        for one in attempts:
-            ours = one.flow.entries_of(one.node)
-            raw = list(one.given.tensors.values())
-            step_prepares, we_prepare = (not lineage.is_unchanged(raw, side) for side in (theirs, ours))
+        """The user chose what to audit. That must still not leave out what the step does around the model."""
+        omitted = [self._omitted(one) for one in attempts]
+        if all(omitted):
+            # What `forward` itself does is a part of the model, which the user has chosen to go around.
+            own = replace(stated, forward=None, head=None)
+            if self._borne_out(own, list(self._attempts(own, None))) in ("network", "inputs", "output"):
+                return omitted[0] or "inputs"
+        one = attempts[omitted.index(None) if None in omitted else 0]
+        alike = [scoring for scoring in self.flow.scorings if lineage.has_shape_of(scoring.output, one.node)]
+        if (
+            stated.unpack is not None
+            or not alike
+            or sum(other.unpack is one.unpack for other in attempts) > 1
+        ):
+            return {}
+        return self._fields(stated, [(one, scoring) for scoring in alike])
+
+    def _omitted(self, one: Attempt) -> Fault | None:
+        step, raw = self.flow, list(one.given.tensors.values())
+        ours, theirs = (
+            one.flow.entries_of(one.node),
+            sorted(step.entries, key=lambda entry: not entry.of_batch),
+        )
+        if not lineage.same_inputs(ours, theirs, step):
             # Another network may want inputs that are prepared in another way.
-            own_way = we_prepare and not one.node.weights & step.weights
-            if lineage.same_inputs(ours, theirs, step) or not step_prepares or own_way:
-                alike = [s for s in step.scorings if lineage.has_shape_of(s.output, one.node)]
-                rivals = [other for other in attempts if other.unpack is one.unpack]
-                if stated.unpack is not None or not alike or len(rivals) > 1:
-                    return {}
-                return self._fields(stated, [(one, scoring) for scoring in alike])
-        return "inputs"
+            own_way = not lineage.is_unchanged(raw, ours) and not one.node.weights & step.weights
+            return None if own_way or lineage.is_unchanged(raw, theirs) else "inputs"
+        scored = [
+            one.node.tail < s.output.tail for s in step.scorings if s.output.weights == one.node.weights
+        ]
+        return "output" if scored and all(scored) else None
 
     def _fields(self, stated: Adapter, matches: list[tuple[Attempt, Any]]) -> dict[str, Any] | Fault:
         one, fields = matches[0][0], dict[str, Any]()
         if one.forward is not stated.forward:
             fields["forward"] = one.forward
         if matches[0][1] is not None and stated.unpack is None:
-            sources = [(match, list(lineage.label_sources(match[1].labels))[-1]) for match in matches]
-            placed = [(match, next(iter(root.parts))) for match, root in sources if not root.op]
+            places = [(match, lineage.place_of(match[1].labels)) for match in matches]
+            placed = [(match, place) for match, place in places if place is not None]
             if not placed:
                 return "labels"
             # A step with several tasks is audited on the one whose labels are the usual ones, or come first.
@@ -202,6 +224,10 @@ class Step:
             if one.node.value is not None:
                 labels.check_not_a_column(self.batch, one.labels, one.node.value.numel() // len(one.given))
             if not (matches := [m for m in matches if lineage.same_labels(one.labels, m[1].labels)]):
+                return "labels"
+        elif stated.unpack is None:
+            first, *others = batches.readings(self.batch)
+            if first.labels and not others and lineage.is_kept_changed(first.labels, self.flow.kept):
                 return "labels"
         # A loss may also cover an auxiliary head. The one whose predictions are counted is the main one.
         counted = [match for match in matches if match[1] and lineage.is_prediction(match[1].output)]

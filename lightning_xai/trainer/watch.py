@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from lightning_xai.core.private import is_compiled
 from lightning_xai.detect.adapter import Adapter
 from lightning_xai.detect.doubt import Doubt, Uncallable
 from lightning_xai.detect.step import Step
@@ -29,8 +28,7 @@ class Watch:
         self._adapters = [
             one for one in dict.fromkeys(a.adapter or Adapter() for a in audits) if one.follow_step
         ]
-        # A watched step is not compiled, which would keep changing how its numbers are rounded.
-        if self._adapters and not (self._seen and is_compiled(module)):
+        if self._adapters:
             precision = lookups.runtime(trainer, "val", self.ranks, {}).precision
             self._step = Step(module, batch, trainer.strategy.root_device, precision)
 

@@ -106,15 +106,27 @@ def run_ranks():
         val_dataloader = staticmethod(toys.image_loader)
         shifts = property(lambda self: {} if self.trainer.is_global_zero else 1 / 0)
 
+    class Normalises(Lit):
+        def validation_step(self, batch, index):
+            self(batch[0] - self.global_rank)
+
+    class ThirdPart(Lit):
+        def validation_step(self, batch, index):
+            super().validation_step(batch[::2], index)
+
+    ddp(*(audits := cheap())).validate(ThirdPart(), toys.loader(X, Y.flip(0), Y), verbose=False)
+    results["settled"] = audits[0].report.scalars()
+
     model = Lit()
     failures = {
+        "step": lambda: ddp(*cheap()).fit(Normalises(), toys.image_loader(), toys.loader(X, Y)),
         "in_pass": lambda: ddp(*fails_on_rank_one(model), max_epochs=3).fit(
             model, toys.image_loader(), toys.loader(X, Y)
         ),
         "before_pass": lambda: ddp(xai.Calibration()).validate(Lit(), Unreadable(), verbose=False),
     }
     for name, run in failures.items():
-        with pytest.raises((ZeroDivisionError, RuntimeError)) as error:
+        with pytest.raises((ZeroDivisionError, RuntimeError, ValueError)) as error:
             run()
         results[name] = f"{error.typename}: {error.value}"
     Path(f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
@@ -172,6 +184,11 @@ def test_training_is_unchanged_and_the_checkpoints_weights_are_audited(ranks, fo
 def test_a_failure_on_one_rank_is_an_error_on_both(ranks, name):
     assert ranks[0][name].startswith("OtherRankFailed: The audit failed on rank 1. ZeroDivisionError")
     assert ranks[1][name].startswith("ZeroDivisionError")
+
+
+def test_all_ranks_follow_or_refuse_the_step_alike(ranks):
+    same(ranks[1]["settled"], scalars(toys.cnn(), toys.loader(X, Y)), 1e-4)
+    assert ranks[0]["step"] == ranks[1]["step"] and "other inputs" in ranks[0]["step"]
 
 
 def test_a_failure_saves_the_training_run(ranks, folder):

@@ -81,7 +81,7 @@ SETTLED = {
 def test_the_step_settles_the_reading_and_the_reports_line_repeats_it(name):
     model, *tensors = SETTLED[name]
     report = gives_the_steps_loss(moved(model), *tensors)
-    adapter = eval(report.about["adapter"], vars(xai) | {"Adapter": xai.Adapter})
+    adapter = eval(report.about["adapter"], {"Adapter": xai.Adapter})
     alone = xai.evaluate(model, toys.loader(*tensors), [xai.Calibration()], {}, adapter)
     assert alone.scalars() == pytest.approx(report.scalars())
     gives_the_steps_loss(model, *tensors, adapter=adapter)
@@ -174,6 +174,8 @@ ACCEPTED = {
         lambda m, x, y: (m(torch.cat([x, x.flip(3)])).view(2, -1, 3).mean(0), y)
     ),
     "crops": lambda: Project(lambda m, x, y: (m(x[..., 2:, 2:]) + m(x[..., :-2, :-2]), y)),
+    "scales": lambda: Project(lambda m, x, y: (sum(m(F.interpolate(x, n, mode="area")) for n in (4, 8)), y)),
+    "dropout_of_inputs": lambda: Project(in_training_mode, lambda m, x: m.net(F.dropout(x, 0.5, m.training))),
     "dropout": lambda: Project(lambda m, x, y: (m(x), y), with_dropout),
     "sampled_dropout": lambda: Project(in_training_mode, lambda m, x: F.dropout(m.net(x), 0.5, m.training)),
     "chosen_rows": lambda: Project(lambda m, x, y: (m(x[y > 0]), y[y > 0])),
@@ -189,8 +191,14 @@ def test_steps_that_are_not_refused(name):
     assert validated(ACCEPTED[name]())[1].about["adapter"].startswith("Adapter(unpack=(0, 1), ")
 
 
+def test_a_forward_that_repeats_only_half_of_the_step_is_refused():
+    model = Project(lambda m, x, y: (m(x * 2) / 3, y))
+    with pytest.raises(ValueError, match="changes the model's output"):
+        validated(model, adapter=xai.Adapter(forward=lambda m, x: m(x * 2)))
+
+
 def test_an_adapter_may_name_another_network():
-    model = moved(Project(lambda m, x, _, y: (m(x), y)))
+    model = moved(Project(lambda m, x, _, y: (m(x), y), lambda m, x: m.net(x * 2)))
     found, _ = validated(model, X, OTHER, Y, adapter=xai.Adapter(forward="ema"))
     assert found["val_calibration/id/nll"] == pytest.approx(F.cross_entropy(model.ema(X), Y).item())
 
@@ -227,6 +235,34 @@ def test_a_step_that_only_keeps_its_outputs(kept, message):
     else:
         with pytest.raises(ValueError, match=re.escape(message)):
             validated(Keeps(None))
+
+
+def test_labels_that_are_only_kept_in_a_changed_form():
+    class Keeps(Project):
+        def validation_step(self, batch, index):
+            return self(batch[0]).numpy(), (batch[1] - 1).numpy()
+
+    with pytest.raises(ValueError, match="other labels"):
+        validated(Keeps(None), X, Y.clamp(min=1))
+
+
+def test_what_follows_a_random_model_or_is_taken_from_the_logits_is_not_missed():
+    with pytest.raises(ValueError, match="changes the model's output"):
+        validated(Project(lambda m, x, y: (m(x) / 2, y), with_dropout))
+    with pytest.raises(ValueError, match=r"Adapter\(forward="):
+        validated(Project(lambda m, x, offset, y: (m(x) - offset, y)), X, TABLE, Y)
+
+
+def test_the_advice_for_labels_of_either_sign_suits_a_step_that_takes_them():
+    class Margin(Project):
+        def validation_step(self, batch, index):
+            self.log("val_loss", F.soft_margin_loss(self(batch[0]), batch[1]))
+
+    model, signs = Margin(None, lambda m, x: m.net(x)[:, 0] - 1), (Y > 0) * 2.0 - 1
+    with pytest.raises(ValueError, match="-1 and 1") as error:
+        validated(model, X, signs)
+    line = re.search("`adapter=(.*?)`", str(error.value))[1]
+    gives_the_steps_loss(model, X, signs, adapter=eval(line, {"Adapter": xai.Adapter}))
 
 
 def test_averaged_weights_that_take_over_later_and_a_doubt_that_waits_for_the_first_step():
