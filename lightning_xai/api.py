@@ -85,7 +85,7 @@ def explain(
             probe.subject.view = None
         method.check(probe)
         wanted = None if target is None else probe.task.read_target(target, probe.inputs)
-        maps = probe.attribution(method, wanted)
+        maps = probe.modality.per_input(probe.attribution(method, wanted))
         whole = maps.shape == probe.inputs.values.shape and not method.spatial
         return probe.modality.restore(maps) if whole else maps
 

@@ -1,7 +1,9 @@
 """A batch of the model's inputs, as named tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,11 +30,13 @@ class Inputs:
 
     Attributes:
         tensors: By name. The first is the one that is explained.
-        embedded: For each embedding layer, vectors to use in place of those that it would look up.
+        embedded: Vectors to use in place of those that the model would look up, under what puts them there.
+        draws: Each sample's seed, for a model that is random in evaluation.
     """
 
     tensors: Mapping[str, Tensor]
-    embedded: Mapping[nn.Module, Tensor] = field(default_factory=dict)
+    embedded: Mapping[Callable[..., AbstractContextManager[Any]], Tensor] = field(default_factory=dict)
+    draws: Tensor | None = None
 
     @property
     def key(self) -> str:
@@ -48,7 +52,8 @@ class Inputs:
 
     def __getitem__(self, rows: slice | Tensor) -> "Inputs":
         tensors = {name: tensor[rows] for name, tensor in self.tensors.items()}
-        return Inputs(tensors, {layer: vectors[rows] for layer, vectors in self.embedded.items()})
+        embedded = {key: vectors[rows] for key, vectors in self.embedded.items()}
+        return Inputs(tensors, embedded, None if self.draws is None else self.draws[rows])
 
     @property
     def shapes(self) -> tuple[torch.Size, ...]:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.core.inputs import Inputs
-from lightning_xai.core.seeding import generator
+from lightning_xai.core.seeding import derive, generator
 from lightning_xai.core.shapes import CLEAN, Example
 from lightning_xai.core.shift import Shift
 from lightning_xai.core.subject import Subject
@@ -85,6 +86,9 @@ class Probe:
         self.subject, self.task, self.modality = subject, subject.task, subject.modality
         self.index = np.arange(len(inputs)) if index is None else index
         self.position = self.index if position is None else position
+        if subject.random:
+            draws = [derive(seed, int(sample)) for sample in self.index]
+            inputs = replace(inputs, draws=torch.tensor(draws, device=subject.device))
         self.inputs, self.seed, self.labels = inputs, seed, labels
         self.split, self.shift, self.clean, self.shared = split, shift, clean, shared
         self.offers: list[tuple[str, np.ndarray, Callable[[int], Example]]] = []

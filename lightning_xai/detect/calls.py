@@ -55,7 +55,8 @@ class Call:
 def find_call(subject: Subject, forward: str | Callable[..., Any] | None) -> Any:
     """Sets the subject's `forward` to the first way that works, and gives its output."""
     errors = []
-    for call in _ways_to_call(subject.model, forward, subject.sample):
+    ways = list(_ways_to_call(subject.model, forward, subject.sample))
+    for call in (way for _ in subject.batch_sizes() for way in ways):
         subject.forward = call
         try:
             return subject.run(subject.sample, subject.precision.exact)
@@ -66,7 +67,8 @@ def find_call(subject: Subject, forward: str | Callable[..., Any] | None) -> Any
     shape = tuple(subject.modality.restore(subject.sample.values).shape)
     raise Uncallable(
         f"Calling the model on inputs of shape {shape} failed: {errors[0]}\nIf your steps reshape or unpack "
-        f"the batch first, say so with {CALL_LINE} or {UNPACK_LINE}."
+        f"the batch first, say so with {CALL_LINE} or {UNPACK_LINE}. If it takes batches of one size "
+        "only, set `chunk_size` to that size."
     ) from errors[0]
 
 

@@ -65,6 +65,7 @@ def detect(
     unpack = reader.choices[0] if reader else stated.unpack
     modality = modality_of(model, stated, evidence)
     subject = Subject(model, modality, precision, chunk_size, stated.faster_view)
+    subject.loader_size = getattr(evidence.loader, "batch_size", None)
     heads, notes = _find_heads(subject, stated), []
     head = next(iter(heads))
     if len(heads) > 1:
@@ -74,6 +75,9 @@ def detect(
     seen = heads[head]
     task = outputs.task_of(stated, seen.shape[1], evidence.labels, evidence.if_one_output)
     subject.head, subject.task = partial(outputs.pick, head), task(seen.shape[1:])
+    subject.settle()
+    if stated.modality is None and isinstance(modality, Text) and modality.holds_codes(subject):
+        return detect(model, replace(stated, modality=Table.name), evidence, precision, chunk_size)
     more, classes = partial(subject.outputs, modality.sample, exact=True), subject.task.classes
     output = stated.output or outputs.output_of(task, seen, more, partial(_tail, subject), evidence.training)
     names = _counted("class_names", stated.class_names, classes)
@@ -147,9 +151,10 @@ def _find_reading(
 
 def _find_heads(subject: Subject, stated: Adapter) -> dict[Any, Tensor]:
     """The outputs that may be the prediction, on the subject's sample."""
-    axes, count = outputs.axes_of(stated), len(subject.sample)
+    axes = outputs.axes_of(stated)
     with torch.enable_grad():
-        found = outputs.candidates(find_call(subject, stated.forward), count, axes, stated.head)
+        whole = find_call(subject, stated.forward)
+        found = outputs.candidates(whole, count := len(subject.sample), axes, stated.head)
         if len(outputs.by_name(list(found))) > 1 and subject.sample.values.is_floating_point():
             # Which output feeds which shows in the graph, and a frozen model builds none by itself.
             traced = subject.sample.with_values(subject.sample.values.detach().requires_grad_())
@@ -193,8 +198,8 @@ def modality_of(model: nn.Module, stated: Adapter, evidence: Evidence) -> Modali
     values, owners = evidence.inputs.values, (evidence.loader, evidence.datamodule)
     ids = values.ndim == 2 and values.dtype in (torch.int32, torch.int64)
     kind = MODALITIES[stated.modality] if isinstance(stated.modality, str) else stated.modality
+    embeds = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in model.modules())
     if kind is None:
-        embeds = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in model.modules())
         square = values.ndim == 3 and values.is_floating_point() and values.shape[1] == values.shape[2] >= 8
         text = ids and (embeds or evidence.inputs.key == "input_ids")
         kind = Image if values.ndim == 4 or square else Text if text else Table
@@ -215,6 +220,7 @@ def modality_of(model: nn.Module, stated: Adapter, evidence: Evidence) -> Modali
     if isinstance(modality, Text):
         modality.tokenizer = lookups.tokenizer(stated.tokenizer, model, *owners)
     if isinstance(modality, Table):
+        modality.integers = embeds and values.dtype in (torch.int32, torch.int64)
         width = prod(modality.shape)
         names = _counted("feature_names", stated.feature_names, width)
         names = names or lookups.names(("feature_names", "columns"), width, *owners)

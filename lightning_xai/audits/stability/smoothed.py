@@ -67,7 +67,9 @@ class Smoothed(nn.Module):
 
     def _vote(self, output: Any, count: int) -> Tensor:
         found = outputs.candidates(output, count)
-        rows = found[outputs.likeliest_head(found, count, ())[0]].reshape(count, -1)
+        if len(heads := outputs.heads_among(found, count)) > 1:
+            raise ValueError(f"The model has the outputs {heads}. Give `Smoothed` a module that returns one.")
+        rows = found[heads[0]].reshape(count, -1)
         task = Classification(rows.shape[1:], self.output)
         votes = F.one_hot(task.target(rows), task.classes).float()
         return votes.masked_fill(~task.finite(rows)[:, None], torch.nan)
