@@ -13,6 +13,7 @@ from .audits.sanity.audit import SanityChecks as SanityChecks
 from .audits.sentences import above as above
 from .audits.sentences import below as below
 from .audits.sentences import fallen as fallen
+from .audits.sentences import risen as risen
 from .audits.sentences import told as told
 from .audits.sentences import worst_of as worst_of
 from .audits.stability.audit import SoftStability as SoftStability

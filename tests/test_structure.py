@@ -57,10 +57,8 @@ def test_folders_import_only_downwards():
 
 
 def test_no_audit_imports_another():
-    audits = {
-        "calibration",
-        *(path.parts[1] for path in TREES if path.parts[0] == "audits" and path.parts[2:]),
-    }
+    shared = {"__init__", "base", "defaults", "figures", "sentences"}
+    audits = {Path(*path.parts[:2]).stem for path in TREES if path.parts[0] == "audits"} - shared
     used = {(path, name.split(".")[2]) for path, name in IMPORTS if name.startswith("lightning_xai.audits.")}
     users = {path for path, audit in used if audit in audits and Path(*path.parts[:2]).stem != audit}
     assert {path.as_posix() for path in users} == {"api.py", "audits/defaults.py"}

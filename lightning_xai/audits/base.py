@@ -32,7 +32,7 @@ class ExplainerAudit(Audit):
             run.note(run.task.caveat)
 
     @property
-    def names(self) -> list[str]:
+    def explainer_names(self) -> list[str]:
         return [explainer.name for explainer in self.active]
 
     def settings(self) -> dict[str, Any]:

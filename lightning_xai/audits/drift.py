@@ -133,11 +133,11 @@ class AttributionDrift(ExplainerAudit):
     def summarise(self, summary: Summary) -> Iterable[Shape]:
         for split, rows in summary.rows.items():
             yield from means(split, rows, lambda name: (0, 1) if name.endswith(("iou", "wiped")) else (-1, 1))
-            for name in self.names if "_held" in rows else ():
+            for name in self.explainer_names if "_held" in rows else ():
                 yield from _by_outcome(split, name, rows)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
-        return _describe(summary, self.names, self.top_fraction)
+        return _describe(summary, self.explainer_names, self.top_fraction)
 
 
 def _control(ranked: overlap.Ranked) -> dict[str, Tensor]:

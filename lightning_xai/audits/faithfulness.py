@@ -120,7 +120,7 @@ class Faithfulness(ExplainerAudit):
             yield from means(split, rows, bounds.get)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
-        names = [name for name in self.names if name != CONTROL.name]
+        names = [name for name in self.explainer_names if name != CONTROL.name]
         return _describe(summary, names, CONTROL.name)
 
 

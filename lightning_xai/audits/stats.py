@@ -88,7 +88,7 @@ class AttributionStats(ExplainerAudit):
 
     def summarise(self, summary: Summary) -> Iterable[Shape]:
         for split, rows in summary.rows.items():
-            for name in self.names:
+            for name in self.explainer_names:
                 columns = [f"{name}/{key}" for key in (*RANGES, "degenerate")]
                 own = {column: rows[column] for column in columns if column in rows}
                 yield from means(split, own, RANGES.get)
@@ -100,7 +100,7 @@ class AttributionStats(ExplainerAudit):
                         yield Stat(split, name, "p_value", differences.any_p(known), n=finite)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
-        return _describe(summary, self.names, list(RANGES))
+        return _describe(summary, self.explainer_names, list(RANGES))
 
 
 def _thumbnail(own: Tensor, clean_size: tuple[int, ...]) -> Tensor:

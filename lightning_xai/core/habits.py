@@ -71,6 +71,9 @@ def settle(subject: "Subject") -> None:
         if _unless_it_fails(lambda: answers(rows[:1])[0]) is not None or not bears(count):
             raise _shared(False)
         subject.chunk_size = count
+    if subject.least == 1 and _unless_it_fails(lambda: answers(rows[torch.arange(count).flip(0)])[0]) is None:
+        # It needs its rows in an order, as packed sequences do.
+        subject.chunk_size, subject.sample = 1, subject.sample[:1]
     if random:
         # Draws follow the rows of a call, so each sample has a call to itself.
         subject.generators, subject.chunk_size = own, 1

@@ -1,22 +1,17 @@
 """What the user's loaders, datasets and functions refer to."""
 
-import hashlib
 from collections.abc import Iterator
-from enum import Enum
 from functools import partial
 from itertools import islice
-from numbers import Number
-from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 MAX_OBJECTS = 2000
 MAX_ITEMS = 64
-# Through these, one split's objects lead to every other split's.
+# Do not follow `.trainer`: it reaches other loaders, whose normalisation may differ.
 BACK_REFERENCES = ("trainer", "_trainer")
 
 
@@ -57,32 +52,3 @@ def reachable(*roots: Any) -> Iterator[Any]:
             seen.add(id(thing))
             yield thing
             queue.extend(held_by(thing))
-
-
-def fingerprint(thing: Any) -> str:
-    """A few characters that differ where code or settings do, and are the same in every run."""
-    digest, seen, queue = hashlib.sha256(), set[int](), [thing]
-    for part in islice(queue, MAX_OBJECTS):
-        function = part.__func__ if isinstance(part, MethodType) else part
-        if isinstance(part, Tensor | np.ndarray):
-            array = part.detach().cpu().double().numpy() if isinstance(part, Tensor) else part
-            digest.update(b"" if array.dtype == object else array.tobytes())
-        elif isinstance(part, CodeType):
-            digest.update(part.co_code + repr(part.co_names).encode())
-            queue += part.co_consts
-        elif isinstance(part, str | bytes | Number | slice | range | Enum | PurePath | None):
-            digest.update(repr(part).encode())
-        elif id(part) not in seen:
-            seen.add(id(part))
-            digest.update(str(getattr(part, "__qualname__", type(part).__name__)).encode())
-            queue += [function.__code__] if isinstance(function, FunctionType) else []
-            queue += _settings_of(part) if isinstance(part, nn.Module) else held_by(part)
-    return digest.hexdigest()[:8]
-
-
-def _settings_of(module: nn.Module) -> list[Any]:
-    """Not its weights: an attack on the audited model is the same shift at every epoch."""
-    if next(module.parameters(), None) is not None:
-        return []
-    own = [value for name, value in vars(module).items() if not name.startswith("_") and name != "training"]
-    return [*own, *module.children(), *module.buffers(recurse=False)]

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from lightning_xai.core.digests import digest, without_weights
 from lightning_xai.core.inputs import Inputs
-from lightning_xai.core.objects import fingerprint
 
 if TYPE_CHECKING:
     from lightning_xai.core.probe import Probe
@@ -29,7 +29,7 @@ class Shift:
         plain = {name: value for name, value in vars(self).items() if isinstance(value, str | int | float)}
         settings = ", ".join(f"{name}={value!r}" for name, value in plain.items())
         rest = [value for name, value in vars(self).items() if name not in (*plain, "rung")]
-        return f"{type(self).__name__}({settings})" + (f" #{fingerprint(rest)}" if rest else "")
+        return f"{type(self).__name__}({settings})" + (f" #{digest(rest, without_weights)}" if rest else "")
 
 
 class Computed(Shift):

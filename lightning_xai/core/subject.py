@@ -296,7 +296,8 @@ class Subject:
             with suppress(RuntimeError, OtherPath):
                 seen, seen_gradient = self._differentiate(faster.at(self.precision.exact.compute))
                 # Rounding tips a few ReLUs, so gradients agree less closely than outputs.
-                if _close(seen, outputs, 1e-4) and _close(seen_gradient, gradient, 0.02):
+                same = _close(self.task.filled(seen), self.task.filled(outputs), 1e-4)
+                if same and _close(seen_gradient, gradient, 0.02):
                     return faster
         return None
 

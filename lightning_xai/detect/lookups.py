@@ -1,61 +1,14 @@
 """What the user's own objects say about the data: its normalisation, its names, its tokenizer."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from itertools import islice
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_xai.core.inputs import widen
+from lightning_xai.core.objects import reachable
 from lightning_xai.core.pixels import Normalisation
 from lightning_xai.detect.adapter import numbers
-
-MAX_OBJECTS = 2000
-MAX_ITEMS = 64
-# Through these, one split's objects lead to every other split's.
-BACK_REFERENCES = ("trainer", "_trainer")
-
-
-def _names(code: CodeType) -> list[str]:
-    """The globals and attributes that a function names, also in its comprehensions."""
-    inner = [name for part in code.co_consts if isinstance(part, CodeType) for name in _names(part)]
-    return [name for name in [*code.co_names, *inner] if name not in BACK_REFERENCES]
-
-
-def _held_by(thing: Any) -> list[Any]:
-    """An object's attributes or items. Of a function, such as a `collate_fn`, the objects that it names."""
-    if isinstance(function := thing.__func__ if isinstance(thing, MethodType) else thing, FunctionType):
-        # Only what a method names, since its owner may also hold another split's transform.
-        owner = getattr(thing, "__self__", None)
-        scope = function.__globals__ | getattr(owner, "__dict__", {})
-        scope |= dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
-        cells = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
-        return [*map(scope.get, _names(function.__code__)), *cells, *(function.__defaults__ or ())]
-    if isinstance(thing, partial):
-        return [thing.func, *thing.args, *thing.keywords.values()]
-    if isinstance(thing, list | tuple | dict):
-        return list(islice(thing.values() if isinstance(thing, dict) else thing, MAX_ITEMS))
-    if isinstance(thing, type | ModuleType | Tensor):
-        return []
-    public = {name: value for name, value in vars(type(thing)).items() if not name.startswith("_")}
-    shared = {name: value for name, value in public.items() if not hasattr(value, "__get__")}
-    found = [v for k, v in (shared | getattr(thing, "__dict__", {})).items() if k not in BACK_REFERENCES]
-    return [*found, type(thing).__getitem__] if isinstance(thing, torch.utils.data.Dataset) else found
-
-
-def _reachable(*roots: Any) -> Iterator[Any]:
-    """The objects that these refer to, the nearest first."""
-    queue = list(roots)
-    seen: set[int] = set()
-    for thing in queue:
-        plain = isinstance(thing, str | bytes | int | float | None)
-        if not plain and id(thing) not in seen and len(seen) < MAX_OBJECTS:
-            seen.add(id(thing))
-            yield thing
-            queue.extend(_held_by(thing))
 
 
 def _datasets(loader: Any) -> list[Any]:
@@ -84,11 +37,11 @@ def normalisation(loader: Any, datamodule: Any, values: Tensor) -> Normalisation
     finite = values[values.isfinite()]
     unscaled = bool(((finite >= -1e-3) & (finite <= 1 + 1e-3)).all())
     direct = [getattr(dataset, "transform", None) for dataset in _datasets(loader)]
-    candidates = [_stated(thing, False) for thing in _reachable(*direct)]
+    candidates = [_stated(thing, False) for thing in reachable(*direct)]
     if not unscaled:
         # Objects further off may hold a normalisation that these images have not been through.
-        candidates += [*(_stated(thing, False) for thing in _reachable(*roots)), _stated(datamodule, True)]
-        candidates += [_stated(thing, False) for thing in _reachable(datamodule)]
+        candidates += [*(_stated(thing, False) for thing in reachable(*roots)), _stated(datamodule, True)]
+        candidates += [_stated(thing, False) for thing in reachable(datamodule)]
     if found := next((known for known in candidates if known and known.explains(values)), None):
         return found
     if unscaled:
@@ -131,5 +84,5 @@ def class_names(count: int, model: nn.Module, loader: Any, datamodule: Any) -> l
 
 def tokenizer(stated: Any, model: nn.Module, loader: Any, datamodule: Any) -> Any:
     owners = [getattr(loader, name, None) for name in ("collate_fn", "dataset")]
-    near = _reachable(stated, getattr(model, "tokenizer", None), *owners, datamodule)
+    near = reachable(stated, getattr(model, "tokenizer", None), *owners, datamodule)
     return next((thing for thing in near if hasattr(type(thing), "convert_ids_to_tokens")), None)

@@ -72,7 +72,7 @@ def by_name(keys: list[Any]) -> list[Any]:
 def heads_among(rows: Mapping[Any, Tensor], count: int) -> list[Any]:
     """The `candidates` that may be the prediction, by their names and by which is computed from which."""
     keys = by_name(list(rows))
-    # A confidence is also computed from the logits, but has one column and is no layer's output.
+    # Skip one-column outputs that no linear layer made, such as a returned `softmax().max()`.
     heads = [key for key in keys if rows[key].numel() > count or ends_in_affine_layer(rows[key], "Sigmoid")]
     heads = heads or keys
     keys = [key for key in heads if not any(_feeds(rows[key], rows[head]) for head in heads)]

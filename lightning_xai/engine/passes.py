@@ -93,7 +93,7 @@ class Pass:
         for name in dict.fromkeys(chain(*changes)):
             if not any(changed.get(name) for changed in changes):
                 self.source.note(f"The shift {name!r} changed no sample, so its results are the clean ones.")
-        for note in getattr(self.source.subject, "notes", ()):
+        for note in self.source.subject.notes:
             self.source.note(note)
         sections, frames, shown = [], {}, list[Any]()
         # The largest audit first, so that a figure which several can draw comes from the most samples.

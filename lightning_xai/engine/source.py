@@ -77,9 +77,9 @@ class ProbeSource:
             )
         # A subclass, such as MONAI's MetaTensor, keeps records that do not survive regrouping.
         plain = Inputs({name: own.as_subclass(Tensor) for name, own in inputs.tensors.items()}).to(device)
-        return plain, labels.as_subclass(Tensor).to(device, copy=True) if isinstance(
-            labels, Tensor
-        ) else labels
+        if isinstance(labels, Tensor):
+            labels = labels.as_subclass(Tensor).to(device, copy=True)
+        return plain, labels
 
     def _same_outputs(self, batch: Inputs, singles: list[Inputs]) -> bool:
         subject, prepare = self.subject, self.subject.modality.prepare
@@ -91,7 +91,7 @@ class ProbeSource:
             if is_out_of_memory(error):
                 raise
             return False
-        scale = float(apart.nan_to_num(0, 0, 0).abs().median())
+        scale = float(subject.task.filled(apart).nan_to_num(0, 0, 0).abs().median())
         return together.shape == apart.shape and together.allclose(apart, 1e-4, 1e-4 * scale, equal_nan=True)
 
     def _around_hooks(self) -> tuple[Tensor, Tensor]:

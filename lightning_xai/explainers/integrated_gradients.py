@@ -12,6 +12,7 @@ from lightning_xai.core import checks
 from lightning_xai.core.explainer import Explainer
 from lightning_xai.core.inputs import Inputs, widen
 from lightning_xai.core.model.modes import Swap
+from lightning_xai.core.model.rows import MASKED
 from lightning_xai.core.probe import Probe
 from lightning_xai.core.subject import Subject
 
@@ -117,8 +118,10 @@ def _bears_16_bits(subject: Subject) -> bool:
     """Whether the audit has 16 bits, and gradients in them are near enough. Some networks' are 50% off."""
     if _bears_16_bits not in subject.memo and not subject.precision.is_exact:
         leaf = (subject.leaf(subject.sample).detach() / 2).requires_grad_()
-        firsts = (_call(subject, subject.sample, leaf, exact).flatten(1)[:, 0] for exact in (False, True))
-        reduced, full = (torch.autograd.grad(first.sum(), leaf)[0] for first in firsts)
+        both = (_call(subject, subject.sample, leaf, exact).flatten(1) for exact in (False, True))
+        # An output that no sample masks, since a masked class has no gradient.
+        column = subject.answers(subject.sample).flatten(1).gt(MASKED).all(0).int().argmax()
+        reduced, full = (torch.autograd.grad(outputs[:, column].sum(), leaf)[0] for outputs in both)
         subject.memo[_bears_16_bits] = bool((reduced - full).norm() <= REDUCED_ERROR * full.norm())
     return subject.memo.get(_bears_16_bits, False)
 

@@ -1,4 +1,4 @@
-"""Estimates with 95% intervals. `benchmarks/coverage.py` measures how often they hold the true value."""
+"""Estimates with 95% intervals. `benchmarks/interval_coverage.py` measures their coverage."""
 
 import math
 from collections.abc import Callable

@@ -187,7 +187,8 @@ class Text(Modality):
             return []
         padded, shift = self.sample[lead.argmax()[None]], -int(lead.max())
         moved = {k: v.roll(shift, 1) for k, v in padded.tensors.items() if v.shape == padded.values.shape}
-        before, after = (subject.outputs(one, exact=True) for one in (padded, padded.with_tensors(moved)))
+        texts = padded, padded.with_tensors(moved)
+        before, after = (subject.task.filled(subject.outputs(one, exact=True)) for one in texts)
         note = (
             "The texts are padded on the left, and that changes this model's output, so its results "
             'depend on the other texts in a batch. Tokenise with `padding_side="right"`.'

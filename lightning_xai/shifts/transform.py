@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_xai.core.digests import digest, without_weights
 from lightning_xai.core.inputs import BARE, Inputs
-from lightning_xai.core.objects import fingerprint
 from lightning_xai.core.probe import Probe
 from lightning_xai.core.seeding import OwnGenerators, random_state
 from lightning_xai.core.shift import Computed
@@ -34,7 +34,8 @@ class Transform(Computed):
             raise TypeError(f"`Transform` takes a function of the input batch, not {type(self.fn).__name__}.")
 
     def describe(self) -> str:
-        return f"Transform({getattr(self.fn, '__name__', type(self.fn).__name__)}) #{fingerprint(self.fn)}"
+        name = getattr(self.fn, "__name__", type(self.fn).__name__)
+        return f"Transform({name}) #{digest(self.fn, without_weights)}"
 
     def twin(self, clean: Probe) -> Inputs:
         subject, key = clean.subject, ("transform", id(self))

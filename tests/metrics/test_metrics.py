@@ -14,7 +14,7 @@ from lightning_xai.audits.fidelity.ridge import linearity
 from lightning_xai.metrics import intervals, overlap
 from lightning_xai.metrics.intervals import auroc
 
-COVERAGE = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/coverage.py"))
+COVERAGE = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/interval_coverage.py"))
 quick = settings(max_examples=40, deadline=None, derandomize=True)
 tied_maps = st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5), st.booleans()), min_size=3, max_size=30)
 

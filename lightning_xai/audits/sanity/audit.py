@@ -85,7 +85,7 @@ class SanityChecks(ExplainerAudit):
             yield from _verdict(name, faults, passed, unsettled)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
-        names = self.names
+        names = self.explainer_names
         cells = {check.name: [summary.get(CLEAN, check.name, name) for name in names] for check in CHECKS}
         shown = {check: [s.value if s else None for s in row] for check, row in cells.items() if any(row)}
         if shown:

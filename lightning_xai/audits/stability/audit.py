@@ -160,7 +160,7 @@ class SoftStability(ExplainerAudit):
             yield from means(split, rows, self._range)
 
     def describe(self, summary: Summary) -> Iterable[Shape]:
-        names = [name for name in self.names if name != RANDOM]
+        names = [name for name in self.explainer_names if name != RANDOM]
         return findings.describe(summary, names, RANDOM, self.radii, self.guarantee)
 
     def _range(self, name: str) -> Range | None:

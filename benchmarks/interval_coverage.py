@@ -1,6 +1,6 @@
 """How often each kind of 95% interval holds the true value, on simulated scores whose truth is known.
 
-    python benchmarks/coverage.py [--runs 2000]
+    python benchmarks/interval_coverage.py [--runs 2000]
 
 Each cell gives the coverage, and the median width over that of the range which holds 95% of the estimates.
 """
