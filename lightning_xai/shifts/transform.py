@@ -81,6 +81,15 @@ class _Trial:
             # Fewer samples, in other places and with other draws.
             moved = rows.flip(0)[: max(2, len(rows) - 3)]
             self.by_row = not self.mixes and whole[moved].equals(twins(moved, seed=1), ROUNDING)
+        if not sample.values.is_floating_point():
+            try:
+                subject.outputs(whole)
+            except IndexError as error:
+                raise ValueError(
+                    "The `Transform` gives ids or category codes that the model does not have. A function of "
+                    f"one tensor is given {sample.key or 'the input'!r}. To change another input, take and "
+                    "return the dict, as in `lambda inputs: {**inputs, name: 2 * inputs[name]}`."
+                ) from error
 
     def twin(self, clean: Probe, row: int) -> Inputs:
         """The sample takes a random place among the first clean samples, or among copies of itself."""

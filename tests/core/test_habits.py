@@ -128,3 +128,30 @@ def test_one_at_a_time_is_the_fix_only_where_it_works():
     model = Around(lambda net, x: F.batch_norm(net(x), None, None, training=True))
     with pytest.raises(xai.NotApplicable, match=r"Mend that\."):
         xai.explain(model, toys.images(), "saliency", chunk_size=1)
+
+
+def test_dropout_that_was_switched_back_on_stays_on():
+    model = nn.Sequential(toys.cnn(), nn.Dropout(0.5))
+
+    def is_random():
+        report = xai.evaluate(model, toys.image_loader(4), [xai.Calibration()], {})
+        return any("random in evaluation" in note for note in report.notes)
+
+    assert not is_random() and model.training
+    model.eval()[1].train()
+    assert is_random() and model[1].training and not model.training
+
+
+def test_a_model_that_needs_its_rows_sorted_gets_its_own_outputs():
+    def sorted_only(net, x):
+        means = x.flatten(1).mean(1)
+        if (means.diff() > 0).any():
+            raise RuntimeError("must be sorted in decreasing order")
+        return net(x)
+
+    model, images = Around(sorted_only).eval(), torch.rand(9, 3, 16, 16)
+    labels = torch.arange(9) % 3
+    data = [(images[at : at + 1], labels[at : at + 1]) for at in range(9)]
+    found = xai.evaluate(model, data, [xai.Calibration()], {}).scalars()
+    wanted = F.cross_entropy(model.net(images), labels).item()
+    assert found["calibration/id/nll"] == pytest.approx(wanted, rel=1e-5)

@@ -102,3 +102,23 @@ def test_runs_are_pooled_only_where_their_shifts_have_the_same_settings(make):
         for level in (0.5, 0.5, 0.9)
     ]
     assert xai.compare(reports).stats.query("split == 's' and stat == 'confidence'").runs.tolist() == [2, 1]
+
+
+def test_a_function_that_breaks_category_codes_is_refused_with_advice_that_works():
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(4, 2), nn.Linear(7, 3)
+
+        def forward(self, codes, numbers):
+            return self.head(torch.cat([self.embed(codes).flatten(1), numbers], 1))
+
+    def audited(fn):
+        batch = {"codes": torch.arange(16).view(8, 2) % 4, "numbers": torch.randn(8, 3)}
+        adapter = xai.Adapter(unpack=lambda batch: (batch, torch.arange(8) % 3))
+        return xai.evaluate(Mixed(), [batch], [xai.Calibration(adapter=adapter)], {"x": xai.Transform(fn)})
+
+    with pytest.raises(ValueError, match="is given 'codes'"):
+        audited(lambda values: 2 * values)
+    found = audited(lambda inputs: {**inputs, "numbers": 2 * inputs["numbers"]}).scalars()
+    assert found["calibration/x/nll"] != found["calibration/id/nll"]

@@ -61,7 +61,8 @@ def _restoring(model: nn.Module) -> Iterator[None]:
         if not nn.parameter.is_lazy(buffer)
     ]
     was_training = model.training
-    if any(training for _, training in flags):
+    # Dropout that alone was switched back on is meant: it is Monte Carlo dropout.
+    if any(training and "Dropout" not in type(module).__name__ for module, training in flags) or was_training:
         model.eval()
     try:
         yield
