@@ -31,7 +31,8 @@ class Adapter:
         std: Likewise their standard deviation.
         task: `classification`, `regression`, or a subclass of `Task`.
         modality: `image`, `table`, `text`, or a subclass of `Modality`.
-        head: The key, index or attribute of the audited tensor, where the model gives several.
+        head: The key, index or attribute of the audited tensor, where the model gives several. A tuple of
+            them leads into a nested output.
         channels: Where images have their channel axis: `first`, `last` or `none`.
         class_names: In the order of the outputs.
         feature_names: In the order of a table's columns.
@@ -47,7 +48,7 @@ class Adapter:
     std: float | Sequence[float] | None = None
     task: type[Task] | str | None = None
     modality: type[Modality] | str | None = None
-    head: int | str | None = None
+    head: int | str | tuple[int | str, ...] | None = None
     channels: Channels | None = None
     class_names: Sequence[str] | None = None
     feature_names: Sequence[str] | None = None

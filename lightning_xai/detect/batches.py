@@ -1,7 +1,7 @@
 """Which parts of a batch are the inputs and the labels, and which input is explained."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import combinations
+from itertools import combinations, permutations
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -79,7 +79,7 @@ def readings(batch: Any, arguments: Sequence[Argument] = ()) -> list[Parts]:
     if (parts := children(batch)) is None:
         return [Parts(((BARE, ()),), None)]
     if not isinstance(batch, tuple | list):
-        return [_of_mapping(parts)]
+        return _of_mapping(parts, arguments)[:MOST_READINGS]
     found = list(dict.fromkeys(_of_sequence(batch, arguments)))[:MOST_READINGS]
     # A named tuple may say which part is the label.
     label = _find_key(names := getattr(batch, "_fields", ()), LABEL_KEYS)
@@ -100,8 +100,30 @@ def _by_key(places: Iterable[Place]) -> tuple[tuple[str, Place], ...]:
     return tuple((place[-1], place) for place in places)
 
 
-def _of_mapping(batch: Mapping[str, Any]) -> Parts:
-    label = _find_key(batch, LABEL_KEYS)
+def _of_mapping(batch: Mapping[str, Any], arguments: Sequence[Argument]) -> list[Parts]:
+    first, *others = [key for name in LABEL_KEYS if (key := _find_key(batch, [name]))] or [None]
+    labels = [first, *(key for key in others if isinstance(batch[key], Tensor) and _label_in(batch[key], 0))]
+    found = [_with_label(batch, label) for label in labels]
+    return found + [renamed for parts in found for renamed in _renamed(parts, batch, arguments)]
+
+
+def _renamed(parts: Parts, batch: Mapping[str, Any], arguments: Sequence[Argument]) -> list[Parts]:
+    """A second input may have one name in the batch and another in `forward`."""
+    inputs, names = dict(parts.inputs), [argument.name for argument in arguments]
+    main = _find_key(inputs, INPUT_KEYS) or next(iter(inputs), None)
+    empty = [argument for argument in arguments[1:] if argument.name not in inputs]
+    floats = [key for key in inputs if key in batch and batch[key].is_floating_point()]
+    spare = [key for key in floats if key != main and key not in names]
+    wanted = [argument.name for argument in empty if argument.required]
+    if not wanted and len(empty) == 1:
+        wanted, spare = [empty[0].name], [key for key in spare if batch[key].ndim > 1]
+    renames = (dict(zip(keys, wanted, strict=True)) for keys in permutations(spare, len(wanted)) if keys)
+    return [
+        Parts(tuple((new.get(key, key), at) for key, at in parts.inputs), parts.labels) for new in renames
+    ]
+
+
+def _with_label(batch: Mapping[str, Any], label: str | None) -> Parts:
     rest = {name: value for name, value in batch.items() if name != label}
     if not (tensors := _tensors(rest)):
         tensors = next((_tensors(v, key) for key, v in rest.items() if isinstance(v, Mapping)), {})
@@ -139,8 +161,8 @@ def _of_sequence(batch: Sequence[Any], arguments: Sequence[Argument]) -> list[Pa
     for label in labels:
         spare = [i for i in tensors if i != label[0]]
         found += [with_inputs(more, label) for more in combinations(spare, needed)]
-        # An optional argument may be meant for what stands between the inputs and the labels.
-        between = [i for i in spare if at < i < label[0]][: len(further)]
+        # An optional argument may be meant for another part, though hardly for an index after the labels.
+        between = [i for i in spare if at < i and (i < label[0] or batch[i].ndim > 1)][: len(further)]
         found += [with_inputs(between[:count], label) for count in range(needed + 1, len(between) + 1)]
     found.sort(key=lambda parts: any(place[0] > (parts.labels or (0,))[0] > at for _, place in parts.inputs))
     unlabelled = [with_inputs(more, None) for more in combinations(tensors, needed)]

@@ -18,6 +18,7 @@ from lightning_xai.detect.batches import LABEL_KEYS, Argument
 from lightning_xai.detect.doubt import Uncallable
 
 CALL_LINE = "`adapter=Adapter(forward=lambda model, x: model(x.reshape(...)))`"
+MOST_INPUTS = 4
 TOKEN_KEYS = ("attention_mask", "token_type_ids")
 
 
@@ -76,6 +77,8 @@ def arguments_of(model: nn.Module, forward: str | Callable[..., Any] | None) -> 
     """Those that a batch's tensors could fill, in order."""
     found: list[Argument] = []
     for name, one in _plain_call(model, forward)[1].items():
+        if one.kind is one.VAR_POSITIONAL:
+            return found + [Argument(f"{name}_{n}", False) for n in range(len(found), MOST_INPUTS)]
         by_place = one.kind is one.POSITIONAL_OR_KEYWORD
         if (
             not by_place
@@ -123,6 +126,10 @@ def _ways_with_mapping(
     whole = replace(plain, as_none=tuple(name for name in LABEL_KEYS if name in required))
     named = tuple(name for name in others if name in parameters)
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    starred = [f"{name}_" for name, one in parameters.items() if one.kind is one.VAR_POSITIONAL]
+    if listed := sorted(name for name in sample.tensors if str(name).startswith(tuple(starred))):
+        yield replace(whole, by_place=(*(name for name in parameters if name in sample.tensors), *listed))
+        return
     if key in parameters or open_ended:
         extra = [name for name in others if name in named or (open_ended and name in TOKEN_KEYS)]
         yield replace(whole, by_place=(), by_name=(key, *extra))

@@ -45,12 +45,12 @@ def _luck(a: Tensor, b: Tensor) -> float:
     return float(stats.binom.sf(int((a > b).sum()) - 1, int((a != b).sum()), 0.5))
 
 
+def beats(a: Fit, b: Fit) -> bool:
+    return a is b or (type(a.task) is type(b.task) and _luck(a.merit, b.merit) < LEVEL)
+
+
 def clear_winner(fits: Mapping[Any, Fit]) -> list[Any]:
     """The one key whose predictions match, or match clearly better than all others'. Otherwise none."""
-
-    def beats(a: Fit, b: Fit) -> bool:
-        return a is b or (type(a.task) is type(b.task) and _luck(a.merit, b.merit) < LEVEL)
-
     skilled = {key: fit for key, fit in fits.items() if fit.skilled}
     return [key for key, fit in skilled.items() if all(beats(fit, other) for other in skilled.values())]
 

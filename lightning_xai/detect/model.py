@@ -72,6 +72,8 @@ def detect(
         head = outputs.likeliest_head(
             stated, _run(subject, stated, heads, [modality.sample]), evidence.labels
         )
+    if stated.head is None and head is not None and evidence.labels is not None:
+        _check_head(subject, stated, head, evidence.labels)
     seen = heads[head]
     task = outputs.task_of(stated, seen.shape[1], evidence.labels, evidence.if_one_output)
     subject.head, subject.task = partial(outputs.pick, head), task(seen.shape[1:])
@@ -177,6 +179,11 @@ def _run(subject: Subject, stated: Adapter, keys: Iterable[Any], data: Iterable[
         for key, parts in found.items():
             parts.append(_rows(outputs.pick(key, whole), len(chunk), outputs.axes_of(stated)))
     return {key: torch.cat(parts) for key, parts in found.items()}
+
+
+def _check_head(subject: Subject, stated: Adapter, head: Any, known: Tensor) -> None:
+    if len(rivals := outputs.rivals_of(head, subject.run(subject.sample, subject.precision.exact))) > 1:
+        outputs.check_not_outdone(stated, _run(subject, stated, rivals, [subject.modality.sample]), known)
 
 
 def _tail(subject: Subject) -> frozenset[str]:

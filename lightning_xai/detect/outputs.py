@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,14 +14,15 @@ from lightning_xai.core.task import Task
 from lightning_xai.detect.adapter import Adapter, Output
 from lightning_xai.detect.doubt import Doubt, Uncallable
 from lightning_xai.detect.flow import MODULE
-from lightning_xai.detect.labels import Fit, clear_winner, fit_of
+from lightning_xai.detect.labels import Fit, beats, clear_winner, fit_of
+from lightning_xai.detect.parts import Place, leaves
 from lightning_xai.tasks import TASKS, Classification, Regression
 from lightning_xai.tasks.classification import SOFT_LABEL_SLACK, are_distributions
 
 OUTPUT_KEYS = "logits logit out output outputs preds pred prediction y_hat probs scores".split()
 
 
-AUXILIARY = re.compile(r"aux|side|deep_?sup|(^|_)(log_?)?(var|variance|std|sigma)($|_)")
+AUXILIARY = re.compile(r"aux|deep_?sup|(^|_)(log_?)?(var|variance|std|sigma)($|_)")
 MAIN = re.compile(r"main|final|primary")
 
 
@@ -37,6 +39,8 @@ def _fields(output: Any) -> Mapping[Any, Any]:
 def pick(head: Any, output: Any) -> Tensor:
     if head is None:
         return output
+    if isinstance(head, tuple):
+        return reduce(lambda part, key: pick(key, part), head, output)
     if not isinstance(output, Tensor):
         with suppress(AttributeError, LookupError, TypeError):
             indexed = isinstance(output, Mapping) or isinstance(head, int)
@@ -108,6 +112,26 @@ def likeliest_head(stated: Adapter, heads: Mapping[Any, Tensor], labels: Tensor 
         lines = " or ".join(f"`adapter=Adapter(head={key!r})`" for key in keys)
         raise Doubt(f"The model has several outputs, and nothing shows which is to be audited. Add {lines}.")
     return keys[0]
+
+
+def rivals_of(head: Any, output: Any) -> dict[Place, Tensor]:
+    """The chosen output and, at any depth, the others of its shape that say something else."""
+    chosen = pick(head, output)
+    parts = {at: one for at, one in leaves(_fields(output)).items() if isinstance(one, Tensor)}
+    alike = {at: one for at, one in parts.items() if one.shape == chosen.shape and one.dtype == chosen.dtype}
+    return {(head,): chosen} | {at: one for at, one in alike.items() if not _same(one, chosen)}
+
+
+def check_not_outdone(stated: Adapter, heads: Mapping[Place, Tensor], labels: Tensor) -> None:
+    """A name is no proof. The first of these is chosen, and must not fail where another clearly succeeds."""
+    chosen, fits = next(iter(heads)), fits_of(stated, heads, labels)
+    for winner in clear_winner(fits) if chosen in fits and not fits[chosen].skilled else ():
+        if beats(fits[winner], fits[chosen]):
+            other = winner if winner[1:] else winner[0]
+            raise Doubt(
+                f"The output {chosen[0]!r} looks like the prediction, but another matches the labels. Add "
+                f"`adapter=Adapter(head={other!r})` or `adapter=Adapter(head={chosen[0]!r})`."
+            )
 
 
 def _feeds(features: Tensor, head: Tensor) -> bool:
@@ -185,7 +209,8 @@ def output_of(
     if wide and {"sigmoid", "hardsigmoid", "expit", "softmax"} & set(last := tail()):
         return "probabilities"
     if wide and (
-        ends_in_affine_layer(outputs) or not {MODULE, "clamp", "clip", "hardtanh", "reciprocal"} & set(last)
+        ends_in_affine_layer(outputs)
+        or not {MODULE, "clamp", "clip", "hardtanh", "reciprocal", "exp"} & set(last)
     ):
         return "logits"
     # An untrained model's logits often all lie in [0, 1].

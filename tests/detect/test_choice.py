@@ -101,15 +101,25 @@ class Optional(Fused):
         return NET(image) if table is None else super().forward(image, table)
 
 
-@pytest.mark.parametrize("model", [Fused(), Optional()])
+class Starred(Fused):
+    def forward(self, *inputs):
+        return Optional()(*inputs)
+
+
+@pytest.mark.parametrize("model", [Fused(), Optional(), Starred()])
 def test_a_second_input_is_passed_on(model):
     labels = (logits := model(X, TABLE)).argmax(1)
     shifts = {"bare": xai.Novel(toys.loader(X, TABLE))}
-    for data in ((X, TABLE, labels), (X, TABLE, labels, torch.arange(96)), [((X, TABLE), labels)]):
+    for data in (
+        (X, labels, TABLE),
+        (X, TABLE, labels),
+        (X, TABLE, labels, torch.arange(96)),
+        [((X, TABLE), labels)],
+    ):
         has_loss(report := audited(model, data, None, shifts), logits, labels)
         assert audited(model, data, pasted(report.about["adapter"]), shifts).scalars() == report.scalars()
-    if type(model) is Fused:
-        has_loss(audited(model, (X, labels, TABLE)), logits, labels)
+    if type(model) is not Starred:
+        has_loss(audited(model, [{"x": X, "meta": TABLE, "y": labels}]), logits, labels)
 
 
 def test_a_shifts_loader_may_have_another_form_under_the_pasted_line_too():
@@ -134,6 +144,20 @@ def test_a_shifts_loader_may_have_another_form_under_the_pasted_line_too():
 )
 def test_of_two_heads_of_one_width_the_names_or_the_labels_pick_one(call):
     has_loss(audited(Calls(call), (X, Y)), NET(X))
+
+
+@pytest.mark.parametrize(
+    "call", [lambda m, x: {"logits": m.blind(x), "shape": m.net(x)}, lambda m, x: (m.blind(x), [m.net(x)])]
+)
+def test_a_head_that_only_looks_right_is_asked_about(call):
+    with pytest.raises(ValueError, match="another matches") as error:
+        audited(Calls(call), (X, Y))
+    for adapter, net in zip(offered(error), (NET, BLIND), strict=True):
+        has_loss(audited(Calls(call), (X, Y), adapter), net(X))
+
+
+def test_of_two_usual_keys_the_predictions_pick_one():
+    has_loss(audited(NET, [{"x": X, "label": NOISE, "target": Y}]), NET(X))
 
 
 def test_two_heads_that_match_alike_are_asked_about():
