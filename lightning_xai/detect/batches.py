@@ -101,9 +101,11 @@ def _by_key(places: Iterable[Place]) -> tuple[tuple[str, Place], ...]:
 
 
 def _of_mapping(batch: Mapping[str, Any], arguments: Sequence[Argument]) -> list[Parts]:
-    first, *others = [key for name in LABEL_KEYS if (key := _find_key(batch, [name]))] or [None]
-    labels = [first, *(key for key in others if isinstance(batch[key], Tensor) and _label_in(batch[key], 0))]
-    found = [_with_label(batch, label) for label in labels]
+    keys = [key for name in LABEL_KEYS if (key := _find_key(batch, [name]))]
+    labels = keys[:1] + [
+        key for key in keys[1:] if isinstance(batch[key], Tensor) and _label_in(batch[key], 0)
+    ]
+    found = [_with_label(batch, label) for label in labels] or [_with_label(batch, None)]
     return found + [renamed for parts in found for renamed in _renamed(parts, batch, arguments)]
 
 

@@ -24,6 +24,7 @@ WHOLE = (torch.jit.ScriptModule, nn.TransformerEncoder, nn.TransformerEncoderLay
 MODULE, ROWS = "module", "rows"
 LAYER = re.compile(rf"linear|conv\dd|embedding(_bag)?|{MODULE}")
 SCORES = re.compile(r".*(loss|entropy).*|kl_div|eq|ne|isclose")
+RESCALES = ("add", "radd", "sub", "mul", "rmul", "div", "truediv", "exp", "expm1", "log", "log1p")
 MOST_VALUES = 2**22
 
 
@@ -36,6 +37,7 @@ class Node:
         parts: The places of the batch that it depends on.
         tail: The operations since the last weight.
         parent: The operation's first argument, unless it took a weight.
+        constants: Its other arguments: numbers, and the ids of tensors.
         value: Kept only of small tensors, such as outputs and labels.
     """
 
@@ -46,6 +48,7 @@ class Node:
     tail: frozenset[str] = frozenset()
     parent: "Node | None" = None
     value: Tensor | None = field(default=None, repr=False)
+    constants: tuple[Any, ...] = ()
 
 
 class Entry(NamedTuple):
@@ -146,9 +149,12 @@ class Flow(TorchFunctionMode):
     def _link(self, op: str, args: Any, kwargs: Mapping[str, Any], made: list[Tensor]) -> None:
         given = [one for one in tree_leaves((args, kwargs)) if _is(one)]
         first = self.nodes.get(given[0]) if given else None
-        if op == "getitem" and first and first.parts and _picks_rows(args[1]):
+        if op == "getitem" and first and first.parts and _picks_rows(*args):
             op = ROWS
-            self.regrouped |= not first.weights and given[0].ndim > 1
+            self.regrouped |= not first.weights and given[0].ndim > 1 and len(given) > 1
+        elif op in ("split", "chunk", "unbind") and given[0].ndim <= 2:
+            axis = args[1:] if op == "unbind" else args[2:]
+            op = op if kwargs.get("dim", axis[0] if axis else 0) else ROWS
         if op in (ROWS, "to") or op.endswith("_as"):
             given = given[:1]
         layer, sources, own = bool(LAYER.fullmatch(op)), [], 0
@@ -174,11 +180,12 @@ class Flow(TorchFunctionMode):
                 self.entries.append(
                     Entry((op, weights), rows, moments_of(tensor), node.tail, bool(node.parts), drawn)
                 )
+        constants = tuple(id(one) if _is(one) else one for one in args[1:]) if op in RESCALES else ()
         for tensor in made:
             if not isinstance(tensor, nn.Parameter):
                 self.rounded |= tensor.dtype in (torch.float16, torch.bfloat16)
                 parent, value = None if own or layer else first, _small(tensor) if parts or entries else None
-                self.nodes[tensor] = Node(op, weights, entries, parts, tail, parent, value)
+                self.nodes[tensor] = Node(op, weights, entries, parts, tail, parent, value, constants)
 
     def _scored(self, op: str, output: Tensor, node: Node, labels: Tensor, label_node: Node) -> bool:
         whole = not output.is_floating_point() and not labels.is_floating_point()
@@ -196,6 +203,12 @@ class Flow(TorchFunctionMode):
         # What is scored in turn was only a step on the way, such as an offset or a margin.
         self.scorings = [one for one in self.scorings if not (one.by_hand and one.labels.parts <= node.parts)]
         self.scorings.append(Scoring(node, label_node, by_hand))
+        # Quantities are often taken back to their own unit, on both sides alike.
+        while node.op in RESCALES and (node.op, node.constants) == (label_node.op, label_node.constants):
+            if node.parent is None or label_node.parent is None:
+                break
+            node, label_node = node.parent, label_node.parent
+            self.scorings.append(Scoring(node, label_node, by_hand))
         return True
 
     def entries_of(self, node: Node) -> list[Entry]:
@@ -223,8 +236,12 @@ def _is(thing: Any) -> bool:
     return isinstance(thing, Tensor)
 
 
-def _picks_rows(index: Any) -> bool:
-    return _is(index[0] if isinstance(index, tuple) and index else index)
+def _picks_rows(tensor: Tensor, index: Any) -> bool:
+    first, *rest = index if isinstance(index, tuple) and index else [index]
+    plain = isinstance(first, int | slice) and tensor.ndim <= 2
+    return (_is(first) or plain) and all(
+        one is None or one is ... or (isinstance(one, slice) and one == slice(None)) for one in rest
+    )
 
 
 def _small(tensor: Tensor) -> Tensor | None:

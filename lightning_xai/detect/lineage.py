@@ -17,7 +17,7 @@ Fault = Literal["network", "inputs", "output", "labels"]
 FORMS = {ROWS, "get", "t", "to", "cpu", "cuda", "type", "type_as", "detach", "clone", "contiguous", "argmax"}
 FORMS |= {"float", "double", "half", "bfloat16", "long", "int", "bool", "byte", "as_tensor", "tensor", "max"}
 FORMS |= {"view", "view_as", "reshape", "flatten", "ravel", "squeeze", "unsqueeze", "expand", "expand_as"}
-FORMS |= {"movedim", "transpose", "permute", "one_hot"}
+FORMS |= {"movedim", "transpose", "permute", "one_hot", "reshape_as", "unflatten", "swapaxes", "asarray"}
 READOUTS = {"softmax", "log_softmax", "topk", "sort", "argsort", "amax", "gt", "ge", "round"}
 # These only rescale a classifier's output, but change a regressor's.
 LINKS = {"sigmoid", "log_sigmoid", "exp", "log"}
@@ -35,8 +35,11 @@ VIEWS = {
     "unfold",
 }
 VIEWS |= {"cat", "stack", "split", "chunk", "unbind", "repeat", "repeat_interleave"}
+# These only choose or repeat samples, where each has one label.
+PICKS = {"split", "chunk", "unbind", "narrow", "index_select", "masked_select", "repeat", "repeat_interleave"}
+PICKS |= {"tile", "cat", "stack"}
 # These mark labels as ignored.
-EDITS = {"setitem", "clamp", "clamp_min", "masked_fill", "getitem"}
+EDITS = {"setitem", "clamp", "clamp_min", "masked_fill", "getitem", "select", "where", "nan_to_num", "round"}
 
 
 def _near(a: Tensor | None, b: Tensor | None, tolerance: float) -> bool:
@@ -75,7 +78,7 @@ def has_classes(labels: Node) -> bool:
     value = labels.value
     if value is None or not value.is_floating_point():
         return True
-    return bool(((value == 0) | (value == 1)).all()) or (len(labels.parts) == 1 and _smoothed(labels))
+    return bool(((value == 0) | (value == 1)).all()) or (len(labels.parts) == 1 and _recoded(labels))
 
 
 def _alike(ours: Entry, theirs: Entry, loosely: bool) -> bool:
@@ -137,16 +140,18 @@ def fault_of(flow: Flow, ours: Node, step: Flow, theirs: Node, links: bool) -> F
     return None if not widths or any(a in (1, b) for a, b in widths) else "output"
 
 
-def _smoothed(node: Node) -> bool:
-    """Whether these are labels of 0 and 1 that were moved a little towards each other."""
-    source, value = _before_smoothing(node), node.value
+def _recoded(node: Node) -> bool:
+    """Whether these are labels of 0 and 1 that were smoothed, or turned into signs."""
+    source, value = _before_arithmetic(node), node.value
     if source is node or source.value is None or value is None or source.value.shape != value.shape:
         return False
-    return bool(((value > 0) & (value < 1) & (value.round() == source.value)).all())
+    value = value.float()
+    recoded = ((value > 0) & (value < 1)).all() or ((value.abs() == 1).all() and node.tail & {"mul", "rmul"})
+    return bool(recoded and ((value > 0.5) == source.value).all())
 
 
-def _before_smoothing(node: Node) -> Node:
-    while node.op in ("mul", "add", "div", "rmul", "radd") and node.parent:
+def _before_arithmetic(node: Node) -> Node:
+    while node.op in ("mul", "add", "sub", "div", "rmul", "radd") and node.parent:
         node = node.parent
     return node
 
@@ -154,15 +159,16 @@ def _before_smoothing(node: Node) -> Node:
 def label_sources(node: Node) -> Iterator[Node]:
     """The labels as they were scored, and the earlier forms of them that mean the same."""
     yield node
-    if _smoothed(node):
-        yield from label_sources(_before_smoothing(node))
+    if _recoded(node):
+        yield from label_sources(_before_arithmetic(node))
     elif (parent := node.parent) is not None:
         a, b = node.value, parent.value
         edited = node.op in EDITS and a is not None and b is not None and a.numel() == b.numel()
         if edited and a is not None and b is not None:
             a, b = a.flatten(), b.flatten()
             edited = bool(((a == b) | (a < 0) | (b < 0)).all())
-        if node.op in FORMS or edited:
+        picked = node.op in PICKS and b is not None and b.squeeze().ndim <= 1 and node.parts == parent.parts
+        if node.op in FORMS or edited or picked:
             yield from label_sources(parent)
 
 

@@ -119,7 +119,9 @@ def subject_on(
 ) -> Subject:
     """For trying one reading of a batch."""
     modality = modality_of(model, replace(stated, feature_names=None), Evidence(inputs))
-    return Subject(model, modality, precision, chunk_size, False)
+    subject = Subject(model, modality, precision, chunk_size, False)
+    subject.loader_size = len(inputs)
+    return subject
 
 
 def _find_reading(

@@ -182,6 +182,9 @@ ACCEPTED = {
     "chosen_outputs": lambda: Project(lambda m, x, y: (m(x)[y > 0], y[y > 0])),
     "small_batches": lambda: Project(lambda m, x, y: (torch.cat([m(part) for part in x.split(2)]), y)),
     "own_autocast": lambda: Project(lambda m, x, y: (torch.autocast("cpu")(m.forward)(x).float(), y)),
+    "repeated_labels": lambda: Project(lambda m, x, y: (m(torch.cat([x, x.flip(3)])), y.repeat(2))),
+    "first_rows": lambda: Project(lambda m, x, y: (m(x)[:3], y[:3])),
+    "one_by_one": lambda: Project(lambda m, x, y: (m(x).unbind()[0], y.unbind()[0])),
     "smoothed": lambda: Project(lambda m, x, y: (m(x), F.one_hot(y, 3) * 0.9 + 0.1 / 3)),
 }
 
@@ -255,14 +258,34 @@ def test_what_follows_a_random_model_or_is_taken_from_the_logits_is_not_missed()
 
 def test_the_advice_for_labels_of_either_sign_suits_a_step_that_takes_them():
     class Margin(Project):
+        to_signs = staticmethod(torch.clone)
+
         def validation_step(self, batch, index):
-            self.log("val_loss", F.soft_margin_loss(self(batch[0]), batch[1]))
+            self.log("val_loss", F.soft_margin_loss(self(batch[0]), self.to_signs(batch[1])))
 
     model, signs = Margin(None, lambda m, x: m.net(x)[:, 0] - 1), (Y > 0) * 2.0 - 1
     with pytest.raises(ValueError, match="-1 and 1") as error:
         validated(model, X, signs)
     line = re.search("`adapter=(.*?)`", str(error.value))[1]
     gives_the_steps_loss(model, X, signs, adapter=eval(line, {"Adapter": xai.Adapter}))
+    model.to_signs = lambda y: 2.0 * y - 1
+    gives_the_steps_loss(model, X, (Y > 0).long())
+
+
+@pytest.mark.parametrize("unit", [3.0, 1.0])
+def test_a_regressor_whose_step_rescales_both_sides_alike(unit):
+    class Rescales(Project):
+        def validation_step(self, batch, index):
+            outputs = self(batch[0])
+            self.log("val_loss", F.mse_loss(outputs * 3.0 + 1, batch[1].reshape_as(outputs) * unit + 1))
+
+    model, audit, data = Rescales(None), xai.SurrogateFidelity(shifts={}), toys.loader(X, TABLE)
+    if unit == 3:
+        [found] = trainer(audit).validate(model, data, verbose=False)
+        assert found["val_fidelity/id/rmse_model"] == pytest.approx(found["val_loss"] ** 0.5 / 3)
+    else:
+        with pytest.raises(ValueError, match="changes the model's output"):
+            trainer(audit).validate(model, data, verbose=False)
 
 
 def test_averaged_weights_that_take_over_later_and_a_doubt_that_waits_for_the_first_step():
