@@ -47,8 +47,9 @@ class Classification(Task):
             raise ValueError(
                 f"The labels of {split!r}, shaped {tuple(labels.shape)}, are not class numbers, one-hot rows "
                 'or soft rows. For a regressor add `adapter=Adapter(task="regression")`. Several labels '
-                "for each sample are not supported; to audit one of them, or to pick out other labels, use "
-                f"{UNPACK_LINE}."
+                "for each sample are not supported. To audit label k, pick it from both sides: "
+                "`adapter=Adapter(forward=lambda model, x: model(x)[:, k], "
+                "unpack=lambda batch: (batch[0], batch[1][:, k]))`."
             )
         if int(classes.max()) >= self.classes:
             raise ValueError(
