@@ -69,7 +69,8 @@ def settle(subject: "Subject") -> None:
     if subject.least == 1 and count > 1 and not bears(1) and not ((count > 2 or bears(3)) and bears(2)):
         # Either it takes this one size, or it does read its batch.
         if _unless_it_fails(lambda: answers(rows[:1])[0]) is not None or not bears(count):
-            raise _shared(False)
+            subject.least = 1
+            raise _shared(_unless_it_fails(lambda: answers(rows[:1])[0]) is not None)
         subject.chunk_size = count
     if subject.least == 1 and _unless_it_fails(lambda: answers(rows[torch.arange(count).flip(0)])[0]) is None:
         # It needs its rows in an order, as packed sequences do.

@@ -194,7 +194,9 @@ class Subject:
         if (key := self.sample.key) not in self._responds_to and self._responds_to:
             raise NotApplicable(
                 f"The model responds to {self._responds_to} and not to {key!r}, which would be explained. "
-                f"Give only the inputs that it reads, with {UNPACK_LINE}."
+                f"Give only the inputs that it reads: to `explain` directly, and to audits with "
+                f"{UNPACK_LINE}. If its `forward` insists on the others, fill them in with the "
+                "adapter's `forward`."
             )
         others = [name for name in self._responds_to if name != key]
         note = f"The maps are of the input {key!r} alone. The model also reads {others}, which stay as given."

@@ -32,12 +32,17 @@ def check_numbering(split: str, loader: Any, clean_loader: Any) -> None:
         return {} if getattr(dataset, "target_transform", None) else getattr(dataset, "class_to_idx", {})
 
     clean = numbering(clean_loader)
-    for name, number in numbering(loader).items():
+    own = numbering(loader)
+    for name, number in own.items():
         if clean.get(name, number) != number:
+            # A class that the model lacks has no clean number, and -1 leaves its labels out.
+            known = own.keys() <= clean.keys()
+            lookup = "[shifted.classes[n]]" if known else ".get(shifted.classes[n], -1)"
             raise ValueError(
                 f"The class {name!r} is number {number} in {split!r} and {clean[name]} in the clean data. "
                 "Give the shifted dataset the clean numbers: "
-                "`shifted.target_transform = lambda n: clean.class_to_idx[shifted.classes[n]]`."
+                f"`shifted.target_transform = lambda n: clean.class_to_idx{lookup}`. "
+                "Of a `Subset`, take its `.dataset`."
             )
 
 

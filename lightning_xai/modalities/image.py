@@ -20,9 +20,13 @@ from lightning_xai.metrics.maps import resize
 
 MAX_REGRESSORS = 4096
 MAX_DRAWN_SIDE = 128
+NORMALISE = (
+    "Add `adapter=Adapter(mean=(...), std=(...))` with the values that you normalise by, for pixels in "
+    "[0, 1]: divide values meant for 0 to 255 by 255. Plain images of 0 to 255 have `mean=0, std=1 / 255`."
+)
 UNKNOWN = (
     "The images are not in [0, 1] and their normalisation was not found, so they cannot be corrupted as "
-    "pixels. Add `adapter=Adapter(mean=(...), std=(...))` with the values that you normalise by."
+    f"pixels. {NORMALISE}"
 )
 
 
@@ -91,8 +95,14 @@ class Image(Modality):
         return {name: name for name in ("gaussian_noise", "defocus_blur", "contrast")}
 
     def pixels(self, inputs: Inputs) -> Tensor:
-        if self.normalisation is None or not self.normalisation.explains(inputs.values):
+        if self.normalisation is None:
             raise ValueError(UNKNOWN)
+        if not self.normalisation.explains(inputs.values):
+            raise ValueError(
+                f"Undoing the normalisation with mean {self.normalisation.mean} and std "
+                f"{self.normalisation.std} does not give pixels in [0, 1], so the images cannot be "
+                f"corrupted. {NORMALISE}"
+            )
         pixels = self.normalisation.undo(inputs.values)
         return torch.where(pixels.isfinite(), pixels.clamp(0, 1), torch.nan)
 

@@ -178,7 +178,9 @@ class Text(Modality):
         if torch.equal(whole, masked) and bool(whole.any()):
             raise NotApplicable(
                 "Masking tokens does not change the model's output, so it ignores `attention_mask`. Pass the "
-                "mask on, as in `adapter=Adapter(forward=lambda model, inputs: model(**inputs))`."
+                "mask on, as in `adapter=Adapter(forward=lambda model, inputs: model(**inputs))`. If the "
+                "model takes only ids, turn masked tokens into its padding: `forward=lambda model, inputs: "
+                'model(inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, pad_id))`.'
             )
 
     def masking_notes(self, subject: Subject) -> list[str]:

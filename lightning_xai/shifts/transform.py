@@ -85,10 +85,14 @@ class _Trial:
             try:
                 subject.outputs(whole)
             except IndexError as error:
+                fix = "Keep to those that it has."
+                if len(sample.tensors) > 1:
+                    fix = (
+                        f"A function of one tensor is given {sample.key!r}. To change another input, take "
+                        "and return the dict, as in `lambda inputs: {**inputs, name: 2 * inputs[name]}`."
+                    )
                 raise ValueError(
-                    "The `Transform` gives ids or category codes that the model does not have. A function of "
-                    f"one tensor is given {sample.key or 'the input'!r}. To change another input, take and "
-                    "return the dict, as in `lambda inputs: {**inputs, name: 2 * inputs[name]}`."
+                    f"The `Transform` gives ids or category codes that the model does not have. {fix}"
                 ) from error
 
     def twin(self, clean: Probe, row: int) -> Inputs:

@@ -55,8 +55,8 @@ class Classification(Task):
             raise ValueError(
                 f"{split!r} has the label {int(classes.max())}, but the model's classes are 0 to "
                 f"{self.classes - 1}. Declare data of other classes as `Novel(loader)`. If these are the "
-                f"model's classes, renumber them with {UNPACK_LINE}; if they are quantities, add "
-                '`adapter=Adapter(task="regression")`.'
+                f"model's classes, renumber them with {UNPACK_LINE}, giving -1 to a sample with no label; "
+                'if they are quantities, add `adapter=Adapter(task="regression")`.'
             )
         return classes
 

@@ -29,9 +29,15 @@ class Regression(Task):
     def read_labels(self, labels: Tensor, split: str) -> Tensor:
         rows = labels.reshape(len(labels), -1)
         if rows.shape[1] != self.width:
+            fix = f"Pick them out with {UNPACK_LINE}."
+            if rows.shape[1] < self.width:
+                fix = (
+                    "Pick the outputs that predict them, as in "
+                    f"`adapter=Adapter(forward=lambda model, x: model(x)[:, :{rows.shape[1]}])`."
+                )
             raise ValueError(
                 f"The labels of {split!r} have {rows.shape[1]} columns and the regressor has "
-                f"{self.width}. Pick them out with {UNPACK_LINE}."
+                f"{self.width}. {fix}"
             )
         return widen(rows)
 
