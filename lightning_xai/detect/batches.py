@@ -48,7 +48,7 @@ def checked_labels(labels: Any, count: int) -> Tensor | None:
         raise ValueError(
             "A shift's batches have another form than the clean ones, and it is unclear which part holds "
             "their labels. Give both loaders one form, or read both with one function, such as "
-            "`adapter=Adapter(unpack=lambda batch: (batch[0], batch[-1]))`."
+            "`adapter=Adapter(unpack=lambda batch: (batch[0], batch[-1]))` if the labels come last in both."
         )
     if labels is not None and (not isinstance(labels, Tensor) or labels.shape[:1] != (count,)):
         found = getattr(labels, "shape", type(labels).__name__)

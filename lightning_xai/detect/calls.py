@@ -66,10 +66,13 @@ def find_call(subject: Subject, forward: str | Callable[..., Any] | None) -> Any
                 raise
             errors.append(error)
     shape = tuple(subject.modality.restore(subject.sample.values).shape)
+    cast = subject.sample.values.is_floating_point() and not subject.modality.given.values.is_floating_point()
     raise Uncallable(
         f"Calling the model on inputs of shape {shape} failed: {errors[0]}\nIf your steps reshape or unpack "
         f"the batch first, say so with {CALL_LINE} or {UNPACK_LINE}. If it takes batches of one size "
         "only, set `chunk_size` to that size."
+        + ' Integers are passed as floats; for ids, add `adapter=Adapter(modality="text")`.'
+        * cast
     ) from errors[0]
 
 

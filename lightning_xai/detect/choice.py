@@ -53,6 +53,8 @@ def unsettled(readings: list[Parts]) -> Doubt:
     return Doubt(
         "The batch can be read in several ways, and the model's predictions do not show which is right. "
         f"Give the places of its inputs and its labels: {lines}."
+        + " If the batch has labels, put their key in place of None."
+        * (readings[0].labels is None)
     )
 
 

@@ -25,6 +25,7 @@ MODULE, ROWS = "module", "rows"
 LAYER = re.compile(rf"linear|conv\dd|embedding(_bag)?|{MODULE}")
 SCORES = re.compile(r".*(loss|entropy).*|kl_div|eq|ne|isclose")
 RESCALES = ("add", "radd", "sub", "mul", "rmul", "div", "truediv", "exp", "expm1", "log", "log1p")
+LOSS_LINKS = {"binary_cross_entropy_with_logits": "sigmoid", "poisson_nll_loss": "exp"}
 MOST_VALUES = 2**22
 
 
@@ -68,6 +69,9 @@ class Scoring(NamedTuple):
     output: Node
     labels: Node
     by_hand: bool  # By arithmetic that could also be a part of the model.
+    op: str
+    rows: int  # The labels that count.
+    link: str  # What the loss itself applies to the output, if the result is in the labels' unit.
 
 
 class Flow(TorchFunctionMode):
@@ -77,6 +81,7 @@ class Flow(TorchFunctionMode):
         bits: Each weight's bit, by its id. Flows that are to be compared share them.
         kept: What outlived the step, or left it as an array or a list.
         regrouped: Whether rows of the inputs were chosen or reordered.
+        masked: Whether rows were chosen by a mask, or a loss ignored some labels.
         rounded: Whether anything was computed in 16 bits.
         lost: Whether a tensor could not be followed.
     """
@@ -89,7 +94,7 @@ class Flow(TorchFunctionMode):
         self.scorings: list[Scoring] = []
         self.kept: list[Node] = []
         self.weights = self._depth = 0
-        self.random = self.regrouped = self.lost = self.rounded = False
+        self.random = self.regrouped = self.masked = self.lost = self.rounded = False
 
     @contextmanager
     def following(self, model: nn.Module, batch: Any) -> Iterator[None]:
@@ -151,6 +156,7 @@ class Flow(TorchFunctionMode):
         first = self.nodes.get(given[0]) if given else None
         if op == "getitem" and first and first.parts and _picks_rows(*args):
             op = ROWS
+            self.masked |= any(index.dtype == torch.bool for index in given[1:])
             self.regrouped |= not first.weights and given[0].ndim > 1 and len(given) > 1
         elif op in ("split", "chunk", "unbind") and given[0].ndim <= 2:
             axis = args[1:] if op == "unbind" else args[2:]
@@ -173,7 +179,7 @@ class Flow(TorchFunctionMode):
         self.weights |= weights
         data = [(tensor, node) for tensor, node in sources if weights and not node.weights]
         outputs = [(tensor, node) for tensor, node in sources if node.entries]
-        if not (data and outputs and self._scored(op, *outputs[0], *data[0])):
+        if not (data and outputs and self._scored(op, kwargs, *outputs[0], *data[0])):
             for tensor, node in data:
                 entries |= 1 << len(self.entries)
                 rows, drawn = len(tensor) if tensor.ndim else 0, self._state != random_state(self.device)
@@ -187,7 +193,9 @@ class Flow(TorchFunctionMode):
                 parent, value = None if own or layer else first, _small(tensor) if parts or entries else None
                 self.nodes[tensor] = Node(op, weights, entries, parts, tail, parent, value, constants)
 
-    def _scored(self, op: str, output: Tensor, node: Node, labels: Tensor, label_node: Node) -> bool:
+    def _scored(
+        self, op: str, kwargs: Mapping[str, Any], output: Tensor, node: Node, labels: Tensor, label_node: Node
+    ) -> bool:
         whole = not output.is_floating_point() and not labels.is_floating_point()
         if cell := op == "add" and whole and label_node.op == "mul":  # Of a confusion matrix.
             label_node = label_node.parent or label_node
@@ -202,13 +210,18 @@ class Flow(TorchFunctionMode):
             return False
         # What is scored in turn was only a step on the way, such as an offset or a margin.
         self.scorings = [one for one in self.scorings if not (one.by_hand and one.labels.parts <= node.parts)]
-        self.scorings.append(Scoring(node, label_node, by_hand))
+        ignored = int((labels == kwargs["ignore_index"]).sum()) if "ignore_index" in kwargs else 0
+        self.masked |= ignored > 0
+        link = LOSS_LINKS.get(op, "") if kwargs.get("log_input", True) else ""
+        self.scorings.append(
+            scoring := Scoring(node, label_node, by_hand, op, labels.numel() - ignored, link)
+        )
         # Quantities are often taken back to their own unit, on both sides alike.
         while node.op in RESCALES and (node.op, node.constants) == (label_node.op, label_node.constants):
             if node.parent is None or label_node.parent is None:
                 break
             node, label_node = node.parent, label_node.parent
-            self.scorings.append(Scoring(node, label_node, by_hand))
+            self.scorings.append(scoring._replace(output=node, labels=label_node))
         return True
 
     def entries_of(self, node: Node) -> list[Entry]:

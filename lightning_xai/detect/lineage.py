@@ -42,7 +42,7 @@ PICKS |= {"tile", "cat", "stack"}
 EDITS = {"setitem", "clamp", "clamp_min", "masked_fill", "getitem", "select", "where", "nan_to_num", "round"}
 
 
-def _near(a: Tensor | None, b: Tensor | None, tolerance: float) -> bool:
+def near(a: Tensor | None, b: Tensor | None, tolerance: float) -> bool:
     if a is None or b is None or a.numel() != b.numel():
         return False
     # Masked logits would drown every difference.
@@ -60,7 +60,7 @@ def _readings(node: Node, links: bool) -> Iterator[Node]:
             node.op in FORMS | READOUTS
             or (links and node.op in LINKS)
             or (second and parent.value is not None and parent.value.shape[-1] == 2)
-            or _near(node.value, parent.value, 1e-4)
+            or near(node.value, parent.value, 1e-4)
         ):
             yield from _readings(parent, links)
 
@@ -86,8 +86,8 @@ def _alike(ours: Entry, theirs: Entry, loosely: bool) -> bool:
     if loosely or ours.after_draw or theirs.after_draw:
         # Other views, and inputs with noise, keep about their mean and spread.
         same_ops = theirs.of_batch and (ours.ops ^ theirs.ops) <= FORMS | (VIEWS if loosely else set())
-        return same_ops or _near(ours.moments[:2], theirs.moments[:2], 0.15)
-    return _near(ours.moments, theirs.moments, 0.02)
+        return same_ops or near(ours.moments[:2], theirs.moments[:2], 0.15)
+    return near(ours.moments, theirs.moments, 0.02)
 
 
 def same_inputs(ours: list[Entry], theirs: list[Entry], step: Flow) -> bool:
@@ -100,7 +100,7 @@ def same_inputs(ours: list[Entry], theirs: list[Entry], step: Flow) -> bool:
 def is_unchanged(inputs: Iterable[Tensor], entries: list[Entry]) -> bool:
     """Whether the first layer gets one of these inputs as they are, or another view of it."""
     firsts = [entry for entry in entries if entry.where == entries[0].where]
-    return any(_near(moments_of(one)[:2], entry.moments[:2], 0.02) for one in inputs for entry in firsts)
+    return any(near(moments_of(one)[:2], entry.moments[:2], 0.02) for one in inputs for entry in firsts)
 
 
 def is_prediction(node: Node) -> bool:
@@ -116,10 +116,10 @@ def fault_of(flow: Flow, ours: Node, step: Flow, theirs: Node, links: bool) -> F
         return "inputs"
     tolerance = 0.03 if flow.rounded or step.rounded else 1e-3
     pairs = [(a, b) for a in _scores(ours, links) for b in _scores(theirs, links)]
-    agrees = any(_near(a, b, tolerance) for a, b in pairs)
+    agrees = any(near(a, b, tolerance) for a, b in pairs)
     # A head that starts at zero agrees with any other.
     varies = ours.value is not None and bool((ours.value != ours.value.flatten()[0]).any())
-    if varies and any(_near(a, b, 1e-6) for a, b in pairs):
+    if varies and any(near(a, b, 1e-6) for a, b in pairs):
         return None
     if ours.weights != theirs.weights:
         return "network"
@@ -196,6 +196,9 @@ def same_labels(ours: Tensor, theirs: Node) -> bool:
     def same(a: Tensor, b: Tensor | None) -> bool:
         if b is None or a.numel() != b.numel():
             return b is None
-        return torch.allclose(a.flatten().float(), b.flatten().float().to(a.device), 0.01, 1e-3, True)
+        a, b = a.flatten(), b.flatten().float().to(a.device)
+        # Ours may mark those that the step leaves out.
+        counts = a.isfinite() if a.is_floating_point() else a != -1
+        return bool(counts.any()) and torch.allclose(a[counts].float(), b[counts], 0.01, 1e-3)
 
     return any(same(form, source) for form in forms for source in sources)

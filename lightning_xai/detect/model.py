@@ -198,7 +198,7 @@ def _unused_labels(parts: Parts, inputs: Inputs) -> list[str]:
     lines = [
         f"`adapter=Adapter(unpack={Parts(tuple(one for one in parts.inputs if one[0] != name), place)!r})`"
         for name, place in parts.inputs
-        if name != inputs.key and name in inputs.tensors and inputs.tensors[name].ndim == 1
+        if name != inputs.key and name in inputs.tensors and inputs.tensors[name].numel() == len(inputs)
     ]
     return [f"No labels were found in the batch. If it has some, add {' or '.join(lines)}."] if lines else []
 

@@ -41,10 +41,11 @@ def pick(head: Any, output: Any) -> Tensor:
         return output
     if isinstance(head, tuple):
         return reduce(lambda part, key: pick(key, part), head, output)
-    if not isinstance(output, Tensor):
-        with suppress(AttributeError, LookupError, TypeError):
-            indexed = isinstance(output, Mapping) or isinstance(head, int)
-            return output[head] if indexed else getattr(output, head)
+    if isinstance(output, Tensor):
+        raise ValueError(f"The model gives one tensor, with no {head!r}. Leave the adapter's `head` unset.")
+    with suppress(AttributeError, LookupError, TypeError):
+        indexed = isinstance(output, Mapping) or isinstance(head, int)
+        return output[head] if indexed else getattr(output, head)
     choices = ", ".join(repr(key) for key in _fields(output))
     raise ValueError(f"The model's output has no {head!r}. Give the adapter's `head` one of: {choices}.")
 
@@ -92,7 +93,8 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 def fits_of(stated: Adapter, heads: Mapping[Any, Tensor], labels: Tensor) -> dict[Any, Fit]:
     """Of the heads that these can be the labels of."""
-    fits = {}
+    # Signs are refused once chosen, but must first get their chance against a weight.
+    fits, labels = {}, (labels > 0).long() if _are_signs(labels) and not stated_task(stated) else labels
     for key, seen in heads.items():
         with suppress(ValueError):
             task = task_of(stated, seen.shape[1], labels, None)
@@ -163,16 +165,19 @@ def axes_of(stated: Adapter) -> int:
     return (stated_task(stated) or Task).axes
 
 
+def _are_signs(labels: Tensor) -> bool:
+    return set(labels.unique().tolist()) == {-1, 1}
+
+
 def task_of(
     stated: Adapter, width: int, labels: Tensor | None, if_one_output: type[Task] | None
 ) -> type[Task]:
     task, rows = stated_task(stated), None if labels is None else labels.reshape(len(labels), -1)
-    signs = rows is not None and width <= 2 and set(rows.unique().tolist()) == {-1, 1}
-    if signs and task in (None, Classification):
+    if rows is not None and width <= 2 and _are_signs(rows) and task in (None, Classification):
         raise ValueError(
             "The labels are -1 and 1. Map two classes to 0 and 1 with "
-            "`adapter=Adapter(unpack=lambda batch: (batch[0], batch[1] > 0))`, "
-            'or add `adapter=Adapter(task="regression")`.'
+            "`adapter=Adapter(unpack=lambda batch: (batch[0], batch[1] > 0))`, using your batch's own "
+            'places, or add `adapter=Adapter(task="regression")`.'
         )
     if task is None and rows is not None and rows.is_floating_point() and rows.shape[1] == width:
         binary = bool(((rows == 0) | (rows == 1) | rows.isnan()).all())
@@ -218,8 +223,8 @@ def output_of(
         return "logits"
     raise ValueError(
         "The model's output lies in [0, 1] for every sample, so it may be a logit or a probability. Add "
-        '`adapter=Adapter(output="probabilities")` if it ends in a sigmoid, else '
-        '`adapter=Adapter(output="logits")`.'
+        '`adapter=Adapter(output="probabilities")` if it is a probability, as after a sigmoid, a softmax or '
+        'a clamp, or `adapter=Adapter(output="logits")` if your loss applies the sigmoid or softmax.'
     )
 
 

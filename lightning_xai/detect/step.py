@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_xai.core.inputs import BARE, Inputs
 from lightning_xai.core.model.isolation import is_out_of_memory, isolated
 from lightning_xai.core.private import plain_name
-from lightning_xai.detect import batches, labels, lineage, outputs
+from lightning_xai.detect import batches, labels, lineage, losses, outputs
 from lightning_xai.detect.adapter import Adapter
 from lightning_xai.detect.calls import arguments_of, find_call
 from lightning_xai.detect.flow import Flow, Node, Scoring, followed
@@ -149,7 +149,16 @@ class Step:
         if not matches:
             return max(faults, key=get_args(Fault).index)
         first = matches[0][0]
-        return self._fields(stated, [match for match in matches if match[0].unpack is first.unpack])
+        matches = [match for match in matches if match[0].unpack is first.unpack]
+        fields = self._fields(stated, matches)
+        if isinstance(fields, dict) and step.scorings:
+            heads = [one for one, _ in matches if one.head == fields.get("head", one.head)]
+            one, unpack = heads[0], fields.get("unpack", stated.unpack)
+            own = [scoring for other, scoring in matches if other is one and scoring]
+            fields |= losses.meaning(stated, one.node, own, len(one.given))
+            if step.masked:
+                losses.check_all_count(batches.split(_copied(self.batch), unpack)[1], step.scorings)
+        return fields
 
     def _unscored_fault(self, one: Attempt) -> Fault | None:
         """A step may only keep its outputs for later. Features that it keeps say nothing about ours."""

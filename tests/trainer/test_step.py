@@ -178,8 +178,8 @@ ACCEPTED = {
     "dropout_of_inputs": lambda: Project(in_training_mode, lambda m, x: m.net(F.dropout(x, 0.5, m.training))),
     "dropout": lambda: Project(lambda m, x, y: (m(x), y), with_dropout),
     "sampled_dropout": lambda: Project(in_training_mode, lambda m, x: F.dropout(m.net(x), 0.5, m.training)),
-    "chosen_rows": lambda: Project(lambda m, x, y: (m(x[y > 0]), y[y > 0])),
-    "chosen_outputs": lambda: Project(lambda m, x, y: (m(x)[y > 0], y[y > 0])),
+    "labelled_rows": lambda: Project(lambda m, x, y: (m(x[y >= 0]), y[y >= 0])),
+    "labelled_outputs": lambda: Project(lambda m, x, y: (m(x)[y >= 0], y[y >= 0])),
     "small_batches": lambda: Project(lambda m, x, y: (torch.cat([m(part) for part in x.split(2)]), y)),
     "own_autocast": lambda: Project(lambda m, x, y: (torch.autocast("cpu")(m.forward)(x).float(), y)),
     "repeated_labels": lambda: Project(lambda m, x, y: (m(torch.cat([x, x.flip(3)])), y.repeat(2))),
@@ -311,3 +311,66 @@ def test_a_watched_step_keeps_its_fused_path():
     model, rows = Lit(Encoder()), X[:, 0, :6, :4]
     [plain] = trainer().validate(model, toys.loader(rows, Y), verbose=False)
     assert validated(model, rows, Y)[0]["val_loss"] == plain["val_loss"]
+
+
+class OneOutput(L.LightningModule):
+    def __init__(self, loss, last=nn.Identity):
+        super().__init__()
+        self.net, self.loss = nn.Sequential(nn.Linear(3, 1), last()), loss
+
+    def forward(self, x):
+        return self.net(x)
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", self.loss(self(batch[0])[:, 0], batch[1].float()))
+
+
+def rmse_of(model, labels, adapter=None):
+    audit = xai.SurrogateFidelity(shifts={}, adapter=adapter)
+    found = trainer(audit).validate(model, toys.loader(TABLE.repeat(4, 1), labels.repeat(4)), verbose=False)
+    return found[0]["val_fidelity/id/rmse_model"], audit.report.about["adapter"]
+
+
+def test_the_loss_shows_a_probability_and_whole_number_quantities():
+    gives_the_steps_loss(OneOutput(F.binary_cross_entropy, nn.Sigmoid), TABLE, Y % 2)
+    for labels in (Y + 1, Y % 2):
+        assert "task='regression'" in rmse_of(OneOutput(F.mse_loss), labels)[1]
+
+
+@pytest.mark.parametrize(
+    ("loss", "link"), [(F.binary_cross_entropy_with_logits, "sigmoid"), (F.poisson_nll_loss, "exp")]
+)
+def test_a_loss_that_changes_the_unit_is_refused_with_advice_that_works(loss, link):
+    model = OneOutput(loss)
+    labels = getattr(model(TABLE)[:, 0].detach(), link)()
+    with pytest.raises(ValueError, match=rf"model\(x\).{link}\(\)"):
+        rmse_of(model, labels)
+    adapter = xai.Adapter(forward=lambda model, x: getattr(model(x), link)())
+    assert rmse_of(model, labels, adapter)[0] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_step_that_leaves_samples_out_is_refused_with_advice_that_works():
+    model, keep = Project(lambda m, x, y, keep: (m(x)[keep], y[keep])), torch.arange(16) % 4 > 0
+    with pytest.raises(ValueError, match="masked_fill"):
+        validated(model, X, Y, keep)
+    adapter = xai.Adapter(unpack=lambda batch: (batch[0], batch[1].masked_fill(~batch[2], -1)))
+    gives_the_steps_loss(model, X, Y, keep, adapter=adapter)
+
+
+def test_a_loss_that_ignores_a_class_is_refused_but_not_one_for_each_group():
+    class Own(Project):
+        def validation_step(self, batch, index):
+            return self.score(self(batch[0]), batch[1])
+
+    with pytest.raises(ValueError, match="masked_fill"):
+        validated(Own(lambda z, y: F.cross_entropy(z, y, ignore_index=int(y[0]))))
+    _, report = validated(Own(lambda z, y: sum(F.cross_entropy(z[y == k], y[y == k]) for k in y.unique())))
+    assert report.about["adapter"].startswith("Adapter(unpack=(0, 1), ")
+
+
+def test_signs_are_not_passed_over_for_a_weight():
+    net, rows = nn.Linear(3, 1), torch.randn(64, 3)
+    net.bias.data.zero_()
+    data = toys.loader(rows, torch.rand(64), net(rows)[:, 0].detach().sign())
+    with pytest.raises(ValueError, match="-1 and 1"):
+        xai.evaluate(net, data, [xai.SurrogateFidelity()], {})
