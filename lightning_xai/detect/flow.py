@@ -1,6 +1,7 @@
 """Follows a batch through the operations of a step or a call: which weights each tensor has met, and how."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -71,6 +72,7 @@ class Scoring(NamedTuple):
     by_hand: bool  # By arithmetic that could also be a part of the model.
     op: str
     rows: int  # The labels that count.
+    ignores: int  # The loss's `ignore_index`.
     link: str  # What the loss itself applies to the output, if the result is in the labels' unit.
 
 
@@ -81,7 +83,8 @@ class Flow(TorchFunctionMode):
         bits: Each weight's bit, by its id. Flows that are to be compared share them.
         kept: What outlived the step, or left it as an array or a list.
         regrouped: Whether rows of the inputs were chosen or reordered.
-        masked: Whether rows were chosen by a mask, or a loss ignored some labels.
+        masked: Whether a mask, a weight or a loss's `ignore_index` may have left rows out.
+        weighted: For each loss that is multiplied by a part of the batch, how many terms are not zeroed.
         rounded: Whether anything was computed in 16 bits.
         lost: Whether a tensor could not be followed.
     """
@@ -93,6 +96,7 @@ class Flow(TorchFunctionMode):
         self.entries: list[Entry] = []
         self.scorings: list[Scoring] = []
         self.kept: list[Node] = []
+        self.weighted = Counter[str]()
         self.weights = self._depth = 0
         self.random = self.regrouped = self.masked = self.lost = self.rounded = False
 
@@ -179,6 +183,10 @@ class Flow(TorchFunctionMode):
         self.weights |= weights
         data = [(tensor, node) for tensor, node in sources if weights and not node.weights]
         outputs = [(tensor, node) for tensor, node in sources if node.entries]
+        if op == "mul" and data and outputs and data[0][0].numel() == outputs[0][0].numel():
+            losses = {one.op for one in self.scorings if one.labels.parts <= outputs[0][1].parts}
+            self.weighted.update(dict.fromkeys(losses & outputs[0][1].tail, int(data[0][0].count_nonzero())))
+            self.masked |= bool(self.weighted)
         if not (data and outputs and self._scored(op, kwargs, *outputs[0], *data[0])):
             for tensor, node in data:
                 entries |= 1 << len(self.entries)
@@ -210,12 +218,11 @@ class Flow(TorchFunctionMode):
             return False
         # What is scored in turn was only a step on the way, such as an offset or a margin.
         self.scorings = [one for one in self.scorings if not (one.by_hand and one.labels.parts <= node.parts)]
-        ignored = int((labels == kwargs["ignore_index"]).sum()) if "ignore_index" in kwargs else 0
-        self.masked |= ignored > 0
+        ignores = kwargs.get("ignore_index", -100)
+        rows = int((labels != ignores).sum()) if "ignore_index" in kwargs else labels.numel()
+        self.masked |= rows < labels.numel()
         link = LOSS_LINKS.get(op, "") if kwargs.get("log_input", True) else ""
-        self.scorings.append(
-            scoring := Scoring(node, label_node, by_hand, op, labels.numel() - ignored, link)
-        )
+        self.scorings.append(scoring := Scoring(node, label_node, by_hand, op, rows, ignores, link))
         # Quantities are often taken back to their own unit, on both sides alike.
         while node.op in RESCALES and (node.op, node.constants) == (label_node.op, label_node.constants):
             if node.parent is None or label_node.parent is None:

@@ -180,6 +180,11 @@ def task_of(
             'places, or add `adapter=Adapter(task="regression")`.'
         )
     if task is None and rows is not None and rows.is_floating_point() and rows.shape[1] == width:
+        if width == 1 and set(rows.unique().tolist()) == {-1, 0, 1}:
+            raise ValueError(
+                'The labels are -1, 0 and 1. Add `adapter=Adapter(task="classification")` if -1 means no '
+                'label, or `adapter=Adapter(task="regression")` if they are quantities.'
+            )
         binary = bool(((rows == 0) | (rows == 1) | rows.isnan()).all())
         if not binary and not (width > 1 and are_distributions(rows, SOFT_LABEL_SLACK)):
             return Regression
@@ -211,7 +216,7 @@ def output_of(
         return "probabilities"
     if any(bool(((seen := get()) < 0).any() or (seen > 1).any()) for get in (outputs.detach, more)):
         return "logits"
-    if wide and {"sigmoid", "hardsigmoid", "expit", "softmax"} & set(last := tail()):
+    if {"sigmoid", "hardsigmoid", "expit", "softmax"} & set(last := tail()):
         return "probabilities"
     if wide and (
         ends_in_affine_layer(outputs)

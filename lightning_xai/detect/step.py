@@ -156,8 +156,7 @@ class Step:
             one, unpack = heads[0], fields.get("unpack", stated.unpack)
             own = [scoring for other, scoring in matches if other is one and scoring]
             fields |= losses.meaning(stated, one.node, own, len(one.given))
-            if step.masked:
-                losses.check_all_count(batches.split(_copied(self.batch), unpack)[1], step.scorings)
+            losses.check_all_count(batches.split(_copied(self.batch), unpack)[1], step)
         return fields
 
     def _unscored_fault(self, one: Attempt) -> Fault | None:

@@ -151,11 +151,12 @@ def test_one_logit_beside_its_features():
 
 
 def test_one_output_within_the_unit_interval_is_ambiguous():
-    model, data = Calls(lambda m, x: logit(m, x).sigmoid(), classes=1), [(X, BINARY)]
+    model, data = Calls(lambda m, x: (logit(m, x) / 2).tanh() / 2 + 0.5, classes=1), [(X, BINARY)]
     with pytest.raises(ValueError, match='output="probabilities"'):
         calibration(model, data)
     declared = calibration(model, data, adapter=xai.Adapter(output="probabilities"))
     same(declared, calibration(Calls(logit, classes=1), data))
+    same(declared, calibration(Calls(lambda m, x: logit(m, x).sigmoid(), classes=1), data))
 
 
 def test_float_targets_make_a_regressor_and_what_does_not_apply_is_left_out():

@@ -368,6 +368,37 @@ def test_a_loss_that_ignores_a_class_is_refused_but_not_one_for_each_group():
     assert report.about["adapter"].startswith("Adapter(unpack=(0, 1), ")
 
 
+def test_a_class_that_the_loss_ignores_is_refused_though_the_first_batch_lacks_it():
+    class Ignoring(Project):
+        def validation_step(self, batch, index):
+            return F.cross_entropy(self(batch[0]), batch[1], ignore_index=2)
+
+    model, labels = Ignoring(None), torch.tensor([0, 1] * 7 + [2, 2])
+    with pytest.raises(ValueError, match="ignores the class 2") as refusal:
+        validated(model, X, labels)
+    adapter = eval(str(refusal.value).split("`")[1].removeprefix("adapter="), {"Adapter": xai.Adapter})
+    wanted = F.cross_entropy(model(X), labels, ignore_index=2).item()
+    assert validated(model, X, labels, adapter=adapter)[0]["val_calibration/id/nll"] == pytest.approx(wanted)
+
+
+def test_a_mask_that_multiplies_the_loss_is_refused_but_not_a_weight():
+    labels = torch.arange(16.0) % 4 * 1.5
+    with pytest.raises(ValueError, match="scores 3 of a batch's 4"):
+        rmse_of(OneOutput(lambda out, y: ((out - y).abs() * (y != 0)).mean()), labels)
+    model = OneOutput(lambda out, y: ((out - y).abs() * (y + 1)).mean())
+    wanted = (model(TABLE)[:, 0] - labels).square().mean().sqrt().item()
+    assert rmse_of(model, labels)[0] == pytest.approx(wanted, rel=1e-5)
+
+
+def test_float_labels_of_minus_one_are_missing_under_a_binary_loss_and_asked_about_without_one():
+    model = OneOutput(lambda out, y: F.binary_cross_entropy_with_logits(out[y >= 0], y[y >= 0]))
+    labels = torch.arange(16.0) % 3 - 1
+    wanted = model.loss(model(TABLE)[:, 0], labels).item()
+    assert validated(model, TABLE, labels)[0]["val_calibration/id/nll"] == pytest.approx(wanted)
+    with pytest.raises(ValueError, match="-1, 0 and 1"):
+        xai.evaluate(model, toys.loader(TABLE, labels), [xai.Calibration()], {})
+
+
 def test_signs_are_not_passed_over_for_a_weight():
     net, rows = nn.Linear(3, 1), torch.randn(64, 3)
     net.bias.data.zero_()
