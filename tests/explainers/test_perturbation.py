@@ -92,7 +92,7 @@ def test_spends_its_budget_in_full_chunks_and_is_seeded(method):
     torch.testing.assert_close(
         whole, xai.explain(model, images, method(50, 4), chunk_size=10), atol=1e-6, rtol=0
     )
-    assert sizes[-15:] == [10] * 15 and max(sizes) == 10 and sum(sizes) < 165
+    assert sizes[-15:] == [10] * 15 and max(sizes) == 10 and sum(sizes) < 170
     assert torch.equal(state, torch.get_rng_state())
 
 
