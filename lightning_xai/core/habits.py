@@ -1,6 +1,5 @@
 """Whether a model's answer for a sample depends on anything but that sample: on chance, or on its batch."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from lightning_xai.core.checks import NotApplicable
 from lightning_xai.core.inputs import Inputs
-from lightning_xai.core.model.isolation import is_out_of_memory
+from lightning_xai.core.model.isolation import unless_it_fails
 from lightning_xai.core.model.rows import alike
 from lightning_xai.core.seeding import OwnGenerators, keeping_random_state, random_state
 
@@ -52,7 +51,7 @@ def settle(subject: "Subject") -> None:
     def bears(size: int) -> bool:
         """Whether the last sample gets its answer in a batch of this many copies."""
         subject.least = size
-        found = _unless_it_fails(lambda: answers(rows[-1:])[0])
+        found = unless_it_fails(lambda: answers(rows[-1:])[0])
         return found is not None and (random or same(found, whole[-1:]))
 
     whole, draws = answers(rows)
@@ -65,14 +64,14 @@ def settle(subject: "Subject") -> None:
     if not same(copies[:compared], whole[[0] * compared]):
         if not same(answers(rows)[0], whole):
             raise NotApplicable(UNREPEATABLE)
-        raise _shared(_unless_it_fails(lambda: answers(rows[:1])[0]) is not None and subject.least == 1)
+        raise _shared(unless_it_fails(lambda: answers(rows[:1])[0]) is not None and subject.least == 1)
     if subject.least == 1 and count > 1 and not bears(1) and not ((count > 2 or bears(3)) and bears(2)):
         # Either it takes this one size, or it does read its batch.
-        if _unless_it_fails(lambda: answers(rows[:1])[0]) is not None or not bears(count):
+        if unless_it_fails(lambda: answers(rows[:1])[0]) is not None or not bears(count):
             subject.least = 1
-            raise _shared(_unless_it_fails(lambda: answers(rows[:1])[0]) is not None)
+            raise _shared(unless_it_fails(lambda: answers(rows[:1])[0]) is not None)
         subject.chunk_size = count
-    if subject.least == 1 and _unless_it_fails(lambda: answers(rows[torch.arange(count).flip(0)])[0]) is None:
+    if subject.least == 1 and unless_it_fails(lambda: answers(rows[torch.arange(count).flip(0)])[0]) is None:
         # It needs its rows in an order, as packed sequences do.
         subject.chunk_size, subject.sample = 1, subject.sample[:1]
     if random:
@@ -97,12 +96,3 @@ def _distinct_rows(subject: "Subject") -> Inputs:
 def _shared(works_alone: bool) -> NotApplicable:
     alone = ", or if the model is meant to see one sample at a time, set `chunk_size=1`"
     return NotApplicable(f"{SHARED}{alone * works_alone}.")
-
-
-def _unless_it_fails(call: Callable[[], Tensor]) -> Tensor | None:
-    try:
-        return call()
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return None

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lightning_xai.core.model.rows import MASKED
 from lightning_xai.detect.flow import ROWS, Entry, Flow, Node, moments_of
 from lightning_xai.detect.parts import Place
 
@@ -47,7 +48,7 @@ def near(a: Tensor | None, b: Tensor | None, tolerance: float) -> bool:
         return False
     # Masked logits would drown every difference.
     a, b = (one.flatten().float().nan_to_num(0, 0, 0) for one in (a, b))
-    a, b = (one.masked_fill((a < -1e4) & (b < -1e4), 0) for one in (a, b))
+    a, b = (one.masked_fill((a < MASKED) & (b < MASKED), 0) for one in (a, b))
     return bool((a - b).norm() <= tolerance * b.norm())
 
 

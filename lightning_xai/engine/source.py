@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_xai.core.inputs import Inputs
-from lightning_xai.core.model.isolation import is_out_of_memory
+from lightning_xai.core.model.isolation import unless_it_fails
 from lightning_xai.core.probe import Probe
 from lightning_xai.core.seeding import OwnGenerators
 from lightning_xai.core.shapes import CLEAN
@@ -84,13 +84,15 @@ class ProbeSource:
     def _same_outputs(self, batch: Inputs, singles: list[Inputs]) -> bool:
         subject, prepare = self.subject, self.subject.modality.prepare
         shortest = sorted(range(len(singles)), key=lambda row: singles[row].values.numel())[:4]
-        try:
+
+        def both_ways() -> tuple[Tensor, Tensor]:
             together = subject.outputs(prepare(batch[torch.tensor(shortest)]), exact=True)
             apart = torch.cat([subject.outputs(prepare(singles[row]), exact=True) for row in shortest])
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
+            return together, apart
+
+        if (found := unless_it_fails(both_ways)) is None:
             return False
+        together, apart = found
         scale = float(subject.task.filled(apart).nan_to_num(0, 0, 0).abs().median())
         return together.shape == apart.shape and together.allclose(apart, 1e-4, 1e-4 * scale, equal_nan=True)
 

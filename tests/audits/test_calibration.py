@@ -8,6 +8,7 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 import lightning_xai as xai
 from lightning_xai.audits import calibration
 from tests.support import toys
+from tests.support.results import sentences
 
 pytestmark = pytest.mark.filterwarnings("ignore:No shifts were given")
 
@@ -39,10 +40,6 @@ def test_a_confidence_of_one_shares_the_last_bin():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def sentences(report):
-    return [finding.text for _, finding in report.findings()]
 
 
 def test_a_small_split_is_not_called_worse_calibrated_for_its_size():

@@ -4,12 +4,13 @@ import pytest
 import torch
 from captum import attr
 from scipy import ndimage, stats
-from torch import nn
 
 import lightning_xai as xai
 from lightning_xai.audits.drift import causes
 from lightning_xai.metrics import maps
 from tests.support import toys
+from tests.support.results import values
+from tests.support.toys import Square
 
 pytestmark = pytest.mark.filterwarnings("ignore:No shifts were given")
 
@@ -38,18 +39,6 @@ def test_paired_drift_explains_the_clean_class_on_both_sides():
     assert found["drift/n/saliency/iou_flipped"] == pytest.approx(iou[~held].mean())
     spearman = np.mean([stats.spearmanr(a, b)[0] for a, b in zip(*maps, strict=True)])
     assert found["drift/n/saliency/spearman"] == pytest.approx(spearman, abs=1e-5)
-
-
-class Square(nn.Module):
-    """Its gradient is the input, times a sign."""
-
-    def __init__(self, sign=1.0):
-        super().__init__()
-        self.sign = sign
-
-    def forward(self, x):
-        total = self.sign * x.square().flatten(1).sum(1) / 2
-        return torch.stack([total, total - 1], 1)
 
 
 @pytest.mark.parametrize("sign", [1.0, -1.0])
@@ -110,11 +99,6 @@ def test_unpaired_drift_of_unrelated_maps_is_at_chance_like_its_control():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def values(report, split, stat):
-    rows = report.samples.query("split == @split and stat == @stat")
-    return rows.sort_values("index").value.to_numpy()
 
 
 def test_drift_is_that_of_captum_maps_for_the_clean_prediction():

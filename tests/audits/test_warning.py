@@ -20,6 +20,7 @@ from lightning_xai.audits.warning.detector import HEADER
 from lightning_xai.audits.warning.scorer import SCORE, Scorer
 from lightning_xai.metrics import spectrum
 from tests.support import toys
+from tests.support.results import sentences, values
 
 DARK = {"dark": xai.Transform(lambda x: x * 0.5)}
 
@@ -304,15 +305,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def sentences(report):
-    return [finding.text for _, finding in report.findings()]
-
-
-def values(report, split, stat):
-    rows = report.samples.query("split == @split and stat == @stat")
-    return rows.sort_values("index").value.to_numpy()
 
 
 def test_the_early_warning_draws_the_roc_curve_of_its_scores():

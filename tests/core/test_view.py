@@ -7,6 +7,7 @@ from torch import nn
 import lightning_xai as xai
 from lightning_xai.engine.batch import probe_of
 from tests.support import toys
+from tests.support.results import values
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -18,11 +19,6 @@ def _seeded():
 
 def table(count):
     return torch.randn(count, 10), torch.arange(count) % 3
-
-
-def values(report, split, stat):
-    rows = report.samples.query("split == @split and stat == @stat")
-    return rows.sort_values("index").value.to_numpy()
 
 
 def test_a_part_kept_out_of_mixed_precision_stays_out():

@@ -12,20 +12,12 @@ from torch import nn
 
 import lightning_xai as xai
 from tests.support import toys
+from tests.support.toys import Calls
 from tests.support.trainers import cheap, same, scalars
 
 X, Y = toys.images(9), toys.labels(9)
 BINARY = toys.labels(9, classes=2)
 PLAIN = [(X, Y)]
-
-
-class Calls(nn.Module):
-    def __init__(self, forward, classes=3):
-        super().__init__()
-        self.net, self.other, self.call = toys.cnn(classes), nn.Linear(32, 7), forward
-
-    def forward(self, x):
-        return self.call(self, x)
 
 
 def calibration(model, data, **options):

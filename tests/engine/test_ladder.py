@@ -5,24 +5,14 @@ from torch import nn
 
 import lightning_xai as xai
 from tests.support import toys
+from tests.support.results import sentences
+from tests.support.toys import Square
 
 pytestmark = pytest.mark.filterwarnings("ignore:No shifts were given")
 
 
 def scalars(model, data, audit, shifts=None, **options):
     return xai.evaluate(model, data, [audit], shifts or {}, **options).scalars()
-
-
-class Square(nn.Module):
-    """Its gradient is the input, times a sign."""
-
-    def __init__(self, sign=1.0):
-        super().__init__()
-        self.sign = sign
-
-    def forward(self, x):
-        total = self.sign * x.square().flatten(1).sum(1) / 2
-        return torch.stack([total, total - 1], 1)
 
 
 def test_a_ladder_becomes_grids_and_a_few_keys():
@@ -51,15 +41,6 @@ def test_one_bad_condition_of_a_ladder_is_a_warning():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def sentences(report):
-    return [finding.text for _, finding in report.findings()]
-
-
-def values(report, split, stat):
-    rows = report.samples.query("split == @split and stat == @stat")
-    return rows.sort_values("index").value.to_numpy()
 
 
 def test_a_ladders_mean_is_compared_with_each_clean_sample():

@@ -8,6 +8,7 @@ from torch import nn
 
 import lightning_xai as xai
 from tests.support import toys
+from tests.support.results import sentences
 
 DEVICES = [
     "cpu",
@@ -98,10 +99,6 @@ def mlp(outputs=3):
 
 def table(count):
     return torch.randn(count, 10), torch.arange(count) % 3
-
-
-def sentences(report):
-    return [finding.text for _, finding in report.findings()]
 
 
 def test_an_audit_gives_the_same_numbers_in_company_as_alone():

@@ -40,3 +40,24 @@ def loader(*tensors, batch_size=4, **options):
 
 def image_loader(count=12, seed=0, **options):
     return loader(images(count, seed=seed), labels(count, seed=seed), **options)
+
+
+class Square(nn.Module):
+    """Its gradient is the input, times a sign."""
+
+    def __init__(self, sign=1.0):
+        super().__init__()
+        self.sign = sign
+
+    def forward(self, x):
+        total = self.sign * x.square().flatten(1).sum(1) / 2
+        return torch.stack([total, total - 1], 1)
+
+
+class Calls(nn.Module):
+    def __init__(self, forward, classes=3):
+        super().__init__()
+        self.net, self.other, self.call = cnn(classes), nn.Linear(32, 7), forward
+
+    def forward(self, x):
+        return self.call(self, x)

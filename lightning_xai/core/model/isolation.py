@@ -1,7 +1,8 @@
 """One context in which the model can be probed and after which training goes on as if it had not been."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -10,12 +11,24 @@ from lightning_xai.core.model.graphs import dropping_graphs
 from lightning_xai.core.private import is_compiled
 from lightning_xai.core.seeding import OwnGenerators, keeping_random_state
 
+T = TypeVar("T")
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     text = str(error).lower()
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and ("can't allocate memory" in text or "out of memory" in text)
     )
+
+
+def unless_it_fails(trial: Callable[[], T]) -> T | None:
+    """For a trial whose failure is an answer. Running out of memory is no answer, so that is raised."""
+    try:
+        return trial()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return None
 
 
 @contextmanager
